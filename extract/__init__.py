@@ -1,0 +1,1 @@
+"""The e-graph as plain data, DAG extraction, and cost models."""
