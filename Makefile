@@ -1,0 +1,49 @@
+# Every target sets up what it needs in $(VENV). For example:
+#   make test TORCH=torch==2.11.0 VENV=.venv-2.11
+#   make bench ARGS="--groups unfused --modes inference training"
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+ARGS ?=
+
+BIN := $(VENV)/bin
+TORCH_STAMP := $(VENV)/.torch-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
+
+.PHONY: demo test lint bench bench-compile check-install
+
+demo: $(VENV)/.with-base
+	$(BIN)/eqsat-fx demo
+
+test: $(VENV)/.with-dev
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p eqsat_fx
+
+bench: $(VENV)/.with-bench
+	$(BIN)/python -m bench $(ARGS)
+
+# Cold and warm compile time of a training step, beside Inductor's.
+bench-compile: $(VENV)/.with-bench
+	$(BIN)/python -m bench --modes training --peers inductor eqsat --measure cold warm \
+		--cases feature_towers split_norm_stack gpt2_small gpt2_small_sdpa $(ARGS)
+
+# Installs the last commit as a wheel and by git URL, each into a clean venv, and runs it there.
+check-install:
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' .ci/check-install
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes in first, so that pip keeps this build and does not choose one for "torch>=2.11".
+$(TORCH_STAMP): | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH)
+	rm -f $(VENV)/.torch-*
+	touch $@
+
+# $(VENV)/.with-EXTRA stands for the project installed with that extra; "base" is none.
+$(VENV)/.with-%: pyproject.toml $(TORCH_STAMP)
+	$(BIN)/pip install --quiet --editable '.$(if $(filter base,$*),,[$*])'
+	touch $@
