@@ -10,8 +10,8 @@ from eqsat_fx.extract.problem import (
     total_cost,
 )
 
-MAX_OPTIONS = 48
-MAX_STEPS = 400
+MAX_OPTIONS = 24
+MAX_STEPS = 200
 
 
 def branch_and_bound(problem: Problem, incumbent: Choice) -> Solution:

@@ -3,10 +3,21 @@
 import heapq
 import math
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
-from eqsat_fx.extract.problem import Choice, Option, Problem, better, is_cheaper, postorder
+from eqsat_fx.extract.problem import (
+    Choice,
+    Option,
+    Problem,
+    better,
+    is_cheaper,
+    postorder,
+    strong_components,
+)
 
 MAX_SWEEPS = 8
+STEPS_PER_OPTION = 100
+"""One switch can walk the whole program, so a `Program` stops after this much work in all."""
 
 
 def bottom_up(options: Sequence[Sequence[Option]], paid: Collection[int]) -> dict[int, Option]:
@@ -51,7 +62,7 @@ def descend(problem: Problem, choice: Choice) -> Choice:
     """Switch one class at a time for as long as that lowers the cost."""
     for _ in range(MAX_SWEEPS):
         used = postorder(choice, problem.roots)
-        program = Program(complete(problem, choice, used), problem.roots)
+        program = Program(problem, complete(problem, choice, used))
         switched = [
             program.try_switch(eclass, option)
             for eclass in used
@@ -76,20 +87,22 @@ def complete(problem: Problem, choice: Choice, used: Iterable[int]) -> Choice:
 class Program:
     """A choice with a count of each class's users, to price a switch without a full walk."""
 
-    def __init__(self, choice: Choice, roots: Iterable[int]) -> None:
+    def __init__(self, problem: Problem, choice: Choice) -> None:
         self.choice = list(choice)
+        self._problem = problem
+        self._steps_left = STEPS_PER_OPTION * problem.size
         self._users = [0] * len(choice)
-        self._count(roots, 1)
+        self._count(problem.roots, 1)
 
     def try_switch(self, eclass: int, option: Option, *, on_tie: bool = False) -> bool:
         """Give a used class another option, if that is cheaper and makes no cycle."""
         old = self.choice[eclass]
-        if option == old or not self._users[eclass]:
+        if option == old or not self._users[eclass] or self._steps_left < 0:
             return False
         added = math.fsum([option[0], *self._count(option[1], 1)])
         saved = math.fsum([old[0], *self._count(old[1], -1)])
         pays = not is_cheaper(saved, added) if on_tie else is_cheaper(added, saved)
-        if pays and eclass not in postorder(self.choice, set(option[1]).difference(old[1])):
+        if pays and not self._reaches(option[1], eclass):
             self.choice[eclass] = option
             return True
         self._count(old[1], 1)
@@ -109,4 +122,22 @@ class Program:
                 cost, children = self.choice[eclass]
                 costs.append(cost)
                 stack.extend(children)
+        self._steps_left -= len(costs)
         return costs
+
+    def _reaches(self, classes: Iterable[int], target: int) -> bool:
+        component = self._components[target]
+        seen = set()
+        stack = list(classes)
+        while stack and target not in seen:
+            eclass = stack.pop()
+            if eclass in component and eclass not in seen:
+                seen.add(eclass)
+                stack.extend(self.choice[eclass][1])
+        self._steps_left -= len(seen)
+        return target in seen
+
+    @cached_property
+    def _components(self) -> dict[int, set[int]]:
+        components = map(set, strong_components(self._problem, self.choice))
+        return {eclass: component for component in components for eclass in component}

@@ -1,14 +1,12 @@
 """Extraction as an integer program for HiGHS, with cycles cut as they appear.
 
 There is a variable for each option and one for each class, which is the sum of its options'.
-A root's is 1. For each class and each of its children, the options that have that child sum to
-at most the child's variable.
+A root's is 1. The options of one class that need another class sum to at most that one's.
 """
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
@@ -18,6 +16,7 @@ import numpy as np
 
 from eqsat_fx.extract.graph import SolverError
 from eqsat_fx.extract.greedy import bottom_up, descend
+from eqsat_fx.extract.implications import implications
 from eqsat_fx.extract.problem import (
     Choice,
     Problem,
@@ -45,9 +44,10 @@ class IntegerProgram:
     """One problem's model. Cuts found by `relax` stay for `branch`."""
 
     def __init__(self, problem: Problem, incumbent: Choice, deadline: float) -> None:
-        self.best = incumbent
+        self._best = incumbent
         self.weights: list[list[float]] = []
         """The last solution's value for each option of each class."""
+        self._bound = 0.0
         self._problem = problem
         self._deadline = deadline
         self._first = [0, *accumulate(map(len, problem.options))]
@@ -68,25 +68,35 @@ class IntegerProgram:
         _check(self._highs.changeColsCost(len(costs), columns, costs / self._unit * LARGEST_COST))
         self._add(list(self._structure()))
 
-    def relax(self, iterations: int) -> Solution:
+    def relax(self, incumbent: Choice, iterations: int) -> Solution:
         """Solve the linear relaxation and round it. That is often a proof already."""
-        self._set(simplex_iteration_limit=iterations)
-        return self._solve_with_cuts(integral=False)
+        self._best = incumbent
+        return self._solve_with_cuts(iterations, integral=False)
 
-    def branch(self, nodes: int) -> Solution:
-        """Solve the integer program from the best choice so far."""
+    def require(self, landmarks: Iterable[list[int]]) -> None:
+        """Add the fact that each of these sets of options has a member in use."""
+        root = self._problem.roots[0]  # Its variable is the constant 1.
+        self._add([(columns, root, math.inf) for columns in landmarks])
+
+    def branch(self, incumbent: Choice, nodes: int) -> Solution:
+        """Solve the integer program, starting from `incumbent`."""
+        self._best = incumbent
         count = self._first[-1]
         kinds = np.full(count, highspy.HighsVarType.kInteger.value, dtype=np.uint8)
         _check(self._highs.changeColsIntegrality(count, np.arange(count, dtype=np.int32), kinds))
-        self._set(mip_max_nodes=nodes, simplex_iteration_limit=highspy.kHighsIInf)
-        return self._solve_with_cuts(integral=True)
+        self._set(simplex_iteration_limit=highspy.kHighsIInf)
+        return self._solve_with_cuts(nodes, integral=True)
 
-    def _solve_with_cuts(self, *, integral: bool) -> Solution:
+    def _solve_with_cuts(self, budget: int, *, integral: bool) -> Solution:
         problem = self._problem
         for _ in range(MAX_CUT_ROUNDS):
             if integral:
                 self._warm_start()
+            limit = "mip_max_nodes" if integral else "simplex_iteration_limit"
+            self._set(**{limit: min(budget, highspy.kHighsIInf)})
             finished = self._run()
+            info = self._highs.getInfo()
+            budget -= info.mip_node_count if integral else info.simplex_iteration_count
             solution = self._highs.getSolution()
             if not solution.value_valid or not (finished or integral):
                 break
@@ -98,25 +108,27 @@ class IntegerProgram:
             ]
             used = postorder(heaviest, problem.roots)
             if is_acyclic(heaviest, problem.roots):
-                candidate = list(self.best)
+                candidate = list(self._best)
                 for eclass in used:
                     candidate[eclass] = heaviest[eclass]
-                self.best = better(problem, self.best, candidate)
+                self._best = better(problem, self._best, candidate)
                 cuts = []
             else:
                 cuts = list(self._cycle_cuts(heaviest, used, values))
-            if finished and self._meets(self._highs.getObjectiveValue()):
-                return Solution(self.best, True)
-            if not cuts or not finished:
+            if finished:
+                self._bound = self._highs.getObjectiveValue()
+            if self._meets_bound():
+                return Solution(self._best, True)
+            if not cuts or not finished or budget <= 0:
                 break
             self._add(cuts)
         if self.weights:
-            self.best = better(problem, self.best, self._round())
-        return Solution(self.best, False)
+            self._best = better(problem, self._best, self._round())
+        return Solution(self._best, self._meets_bound())
 
-    def _meets(self, bound: float) -> bool:
-        cost = total_cost(self.best, self._problem.roots) / self._unit * LARGEST_COST
-        return cost <= bound + TOLERANCE + 1e-13 * cost
+    def _meets_bound(self) -> bool:
+        cost = total_cost(self._best, self._problem.roots) / self._unit * LARGEST_COST
+        return cost <= self._bound + TOLERANCE + 1e-13 * cost
 
     def _round(self) -> Choice:
         """An acyclic choice that follows the weights where it can."""
@@ -129,16 +141,11 @@ class IntegerProgram:
         return descend(self._problem, [own[chosen[eclass]] for eclass, own in enumerate(doubts)])
 
     def _structure(self) -> Iterator[Row]:
-        roots = set(self._problem.roots)
-        for eclass, options in enumerate(self._problem.options):
-            users = defaultdict(list)
-            for column, (_, children) in enumerate(options, self._first[eclass]):
-                for child in children:
-                    users[child].append(column)
-            yield list(range(self._first[eclass], self._first[eclass + 1])), eclass, 0.0
-            for child, columns in users.items():
-                if child not in roots:
-                    yield columns, child, -math.inf
+        for eclass, groups in enumerate(implications(self._problem)):
+            first = self._first[eclass]
+            yield list(range(first, self._first[eclass + 1])), eclass, 0.0
+            for group, needed in groups:
+                yield [first + place for place in group], needed, -math.inf
 
     def _cycle_cuts(self, choice: Choice, used: list[int], values: list[float]) -> Iterator[Row]:
         """If a class of a cycle is used, some class of it takes an option that leaves the cycle."""
@@ -168,9 +175,11 @@ class IntegerProgram:
         _check(self._highs.addRows(len(rows), lower, upper, len(indices), *matrix))
 
     def _warm_start(self) -> None:
-        values = [0.0] * (self._first[-1] + len(self.best))
-        for eclass in postorder(self.best, self._problem.roots):
-            values[self._first[eclass] + self._problem.options[eclass].index(self.best[eclass])] = 1
+        values = [0.0] * (self._first[-1] + len(self._best))
+        for eclass in postorder(self._best, self._problem.roots):
+            values[
+                self._first[eclass] + self._problem.options[eclass].index(self._best[eclass])
+            ] = 1
             values[self._first[-1] + eclass] = 1
         solution = highspy.HighsSolution()
         solution.col_value = values

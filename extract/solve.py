@@ -17,7 +17,7 @@ from eqsat_fx.extract.problem import (
     postorder,
     total_cost,
 )
-from eqsat_fx.extract.search import Search
+from eqsat_fx.extract.search import search
 
 _UNCHOSEN: Option = (math.inf, ())
 
@@ -55,7 +55,7 @@ def extract(
     eclasses, nodes, roots = _number(graph, start or {})
     problem, seed, started = _seed(eclasses, nodes, roots, start)
 
-    choice, optimal = Search(deadline, exact, effort).solve(problem, seed)
+    choice, optimal = search(problem, seed, deadline, effort if exact else 0)
     if started:
         choice = better(problem, seed, _restore_ties(problem, choice, seed, started))
     choices = {eclasses[c]: nodes[c][choice[c]] for c in postorder(choice, roots)}
@@ -116,9 +116,7 @@ def _seed(
 def _restore_ties(problem: Problem, choice: Choice, seed: Choice, started: list[int]) -> Choice:
     """Undo each departure from the start that gains nothing."""
     used = set(postorder(choice, problem.roots))
-    program = Program(
-        [choice[c] if c in used else seed[c] for c in range(len(seed))], problem.roots
-    )
+    program = Program(problem, [choice[c] if c in used else seed[c] for c in range(len(seed))])
     for eclass in started:
         program.try_switch(eclass, seed[eclass], on_tie=True)
     return program.choice
