@@ -16,7 +16,8 @@ from eqsat_fx.extract.problem import (
 )
 
 MAX_SWEEPS = 8
-STEPS_PER_OPTION = 100
+MIN_STEPS = 100_000
+STEPS_PER_OPTION = 10
 """One switch can walk the whole program, so a `Program` stops after this much work in all."""
 
 
@@ -90,7 +91,7 @@ class Program:
     def __init__(self, problem: Problem, choice: Choice) -> None:
         self.choice = list(choice)
         self._problem = problem
-        self._steps_left = STEPS_PER_OPTION * problem.size
+        self._steps_left = MIN_STEPS + STEPS_PER_OPTION * problem.size
         self._users = [0] * len(choice)
         self._count(problem.roots, 1)
 

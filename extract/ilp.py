@@ -31,8 +31,8 @@ LARGEST_COST = 1e7
 """Costs are scaled up to this, since HiGHS's tolerances are absolute, at about 1e-7."""
 
 TOLERANCE = 1e-6
-MAX_CUT_ROUNDS = 12
 
+_DEVEX = 1
 Status = highspy.HighsModelStatus
 _OUT_OF_BUDGET = (Status.kTimeLimit, Status.kIterationLimit, Status.kSolutionLimit)
 
@@ -41,18 +41,21 @@ Row = tuple[list[int], int, float]
 
 
 class IntegerProgram:
-    """One problem's model. Cuts found by `relax` stay for `branch`."""
+    """One problem's model. Each solve adds up to `rounds` rounds of cuts, which then stay."""
 
-    def __init__(self, problem: Problem, incumbent: Choice, deadline: float) -> None:
+    def __init__(self, problem: Problem, incumbent: Choice, deadline: float, rounds: int) -> None:
         self._best = incumbent
         self.weights: list[list[float]] = []
         """The last solution's value for each option of each class."""
         self._bound = 0.0
         self._problem = problem
         self._deadline = deadline
+        self._rounds = rounds
         self._first = [0, *accumulate(map(len, problem.options))]
         self._highs = highspy.Highs()
         self._set(output_flag=False, threads=1, mip_rel_gap=0.0)
+        # Steepest-edge weights take longer to set up again after a cut than the solve itself.
+        self._set(simplex_dual_edge_weight_strategy=_DEVEX)
 
         # An option dearer than the whole incumbent is useless, and must not set the scale.
         ceiling = total_cost(incumbent, problem.roots)
@@ -89,12 +92,10 @@ class IntegerProgram:
 
     def _solve_with_cuts(self, budget: int, *, integral: bool) -> Solution:
         problem = self._problem
-        for _ in range(MAX_CUT_ROUNDS):
+        for _ in range(self._rounds):
             if integral:
                 self._warm_start()
-            limit = "mip_max_nodes" if integral else "simplex_iteration_limit"
-            self._set(**{limit: min(budget, highspy.kHighsIInf)})
-            finished = self._run()
+            finished = self._run(budget, integral=integral)
             info = self._highs.getInfo()
             budget -= info.mip_node_count if integral else info.simplex_iteration_count
             solution = self._highs.getSolution()
@@ -122,7 +123,7 @@ class IntegerProgram:
             if not cuts or not finished or budget <= 0:
                 break
             self._add(cuts)
-        if self.weights:
+        if self.weights and time.monotonic() < self._deadline:
             self._best = better(problem, self._best, self._round())
         return Solution(self._best, self._meets_bound())
 
@@ -185,9 +186,13 @@ class IntegerProgram:
         solution.col_value = values
         _check(self._highs.setSolution(solution))
 
-    def _run(self) -> bool:
+    def _run(self, budget: int, *, integral: bool) -> bool:
         """Run HiGHS, and say whether it finished within its budget."""
-        self._set(time_limit=max(self._deadline - time.monotonic(), 0.0))
+        # The simplex solver's clock runs on from earlier runs; the MIP solver's starts afresh.
+        spent = 0.0 if integral else self._highs.getRunTime()
+        limit = "mip_max_nodes" if integral else "simplex_iteration_limit"
+        self._set(time_limit=spent + max(self._deadline - time.monotonic(), 0.0))
+        self._set(**{limit: min(budget, highspy.kHighsIInf)})
         # HiGHS keeps a scheduler for each calling thread, and refuses to run with another number
         # of workers than that was made with. A thread of our own leaves the caller's scheduler
         # alone, and leaves nothing behind for a fork to inherit.

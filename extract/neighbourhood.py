@@ -3,7 +3,7 @@
 import heapq
 import random
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from eqsat_fx.extract.greedy import complete
 from eqsat_fx.extract.problem import Choice, Option, Problem, postorder
@@ -22,11 +22,14 @@ def supported(problem: Problem, choice: Choice, weights: Sequence[Sequence[float
     return Problem(options, problem.roots)
 
 
-def pinned(problem: Problem, choice: Choice) -> Problem:
-    """Keep each widely shared class in use or out of use, as it is now.
+def pinned(
+    problem: Problem, choice: Choice, weights: Sequence[Sequence[float]]
+) -> Iterator[Problem]:
+    """Problems in which each widely shared class, or hub, is either paid for or ruled out.
 
     One optional class, such as a view of a mask, can tie all the layers of a model together.
-    With it pinned they fall apart again.
+    With it pinned they fall apart again. The first problem pays for the hubs now in use; the
+    second also for those that the linear relaxation leans towards.
     """
     parents = Counter(
         child
@@ -34,13 +37,26 @@ def pinned(problem: Problem, choice: Choice) -> Problem:
         for child in {child for _, children in options for child in children}
     )
     hubs = {eclass for eclass, count in parents.items() if count >= HUB_PARENTS}
-    used = set(postorder(choice, problem.roots))
-    unused_hubs = hubs - used
+    hubs.difference_update(problem.roots)
+    if not hubs:
+        return
+    used = hubs.intersection(postorder(choice, problem.roots))
+    yield _pin(problem, choice, used, hubs - used)
+    wanted = {hub for hub in hubs if weights and sum(weights[hub]) >= 0.5 - 1e-6}
+    if not wanted <= used:
+        paid = hubs.intersection(postorder(choice, sorted(used | wanted)))
+        yield _pin(problem, choice, paid, hubs - paid)
+
+
+def _pin(problem: Problem, choice: Choice, paid: set[int], ruled_out: set[int]) -> Problem:
+    for eclass in postorder(choice, range(len(choice))):
+        if not ruled_out.isdisjoint(choice[eclass][1]):
+            ruled_out.add(eclass)
     options = [
-        [option for option in own if option == chosen or unused_hubs.isdisjoint(option[1])]
+        [option for option in own if option == chosen or ruled_out.isdisjoint(option[1])]
         for own, chosen in zip(problem.options, choice, strict=True)
     ]
-    return Problem(options, sorted((hubs & used).union(problem.roots)))
+    return Problem(options, [*problem.roots, *sorted(paid)])
 
 
 class Neighbourhoods:

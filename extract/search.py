@@ -18,6 +18,7 @@ MAX_SPLITS = 6
 
 # The work spent on one part at an effort of 1.
 ITERATIONS = 3000
+CUT_ROUNDS = 12
 LANDMARK_WORK = 300_000
 BRANCH_OPTIONS = 1000
 BRANCH_NODES = 50
@@ -36,7 +37,7 @@ def search(problem: Problem, choice: Choice, deadline: float, effort: float) -> 
         if optimal or time.monotonic() >= deadline:
             return Solution(choice, optimal)
         proved = {key: solution for key, solution in attempt.solved.items() if solution.optimal}
-        attempt = _Search(deadline, 2 * attempt.effort, solved=proved)
+        attempt = _Search(deadline, 2 * attempt.effort, retry=True, solved=proved)
 
 
 @dataclass
@@ -44,6 +45,9 @@ class _Search:
     deadline: float
     effort: float
     nested: bool = False
+    """Set while solving a neighbourhood, which gets no neighbourhoods of its own."""
+    retry: bool = False
+    """Set when an earlier search has already made the choice at least as good as greedy's."""
     solved: dict[tuple[Problem, tuple[Option, ...]], Solution] = field(default_factory=dict)
 
     def solve(self, problem: Problem, choice: Choice, splits: int = MAX_SPLITS) -> Solution:
@@ -71,28 +75,27 @@ class _Search:
         if splits:
             # Without the edges that `split` dropped, more options are dominated.
             return self.solve(problem, choice, splits)
-        # A relaxation that the deadline cuts short yields nothing, so greedy goes before it.
-        if not self.effort or problem.size > BRANCH_OPTIONS:
-            choice = greedy(problem, choice)
-        if not self.effort or self._expired():
-            return Solution(choice, False)
+        if not self.effort:
+            return Solution(greedy(problem, choice), False)
         return self._solve_hard_part(problem, choice)
 
     def _solve_hard_part(self, problem: Problem, choice: Choice) -> Solution:
         """Try for a proof, with the cheapest tool first."""
-        program = IntegerProgram(problem, choice, self.deadline)
-        iterations = self._scaled(ITERATIONS + problem.size // 2)
+        program = IntegerProgram(problem, choice, self.deadline, self._scaled(CUT_ROUNDS))
+        iterations = self._scaled(ITERATIONS + problem.size)
         choice, optimal = program.relax(choice, iterations)
         passes = self._scaled(LANDMARK_WORK) // problem.size
         if not optimal and program.weights and passes >= len(problem.roots):
             found = islice(landmarks(problem), min(passes, problem.size))
             program.require(takewhile(lambda _: not self._expired(), found))
             choice, optimal = program.relax(choice, iterations)
-        if optimal or self._expired():
-            return Solution(choice, optimal)
+        if optimal:
+            return Solution(choice, True)
         weights = program.weights
-        if problem.size <= self._scaled(BRANCH_OPTIONS):
-            choice, optimal = program.branch(greedy(problem, choice), self._scaled(BRANCH_NODES))
+        if not self.retry:
+            choice = greedy(problem, choice)
+        if problem.size <= self._scaled(BRANCH_OPTIONS) and not self._expired():
+            choice, optimal = program.branch(choice, self._scaled(BRANCH_NODES))
         if optimal or self.nested or self._expired():
             return Solution(choice, optimal)
         return Solution(self._improve(problem, choice, weights), False)
@@ -102,7 +105,10 @@ class _Search:
         inner = _Search(self.deadline, 1.0, nested=True)
         if weights:
             choice = inner.solve(supported(problem, choice, weights), choice).choice
-        choice = inner.solve(pinned(problem, choice), choice).choice
+        before = choice
+        for restricted in pinned(problem, before, weights):
+            if not self._expired():
+                choice = better(problem, choice, inner.solve(restricted, before).choice)
         neighbourhoods = Neighbourhoods(problem, choice, seed=self._scaled(1))
         # Each draw walks the whole program, so a large part gets fewer.
         draws = min(MAX_DRAWS, DRAW_WORK // len(problem.options))

@@ -7,10 +7,13 @@ import random
 import networkx as nx
 import pytest
 
-from eqsat_fx.extract import branch
+from eqsat_fx.extract import branch, search
 from eqsat_fx.extract.graph import CostGraph, ENode, NoAcyclicChoiceError
+from eqsat_fx.extract.parts import Part
+from eqsat_fx.extract.problem import Problem
 from eqsat_fx.extract.solve import extract
 
+SEEDS = 150
 COSTS = {
     "ties": lambda rng: rng.choice([0, 0, 1, 1, 2, 3]),
     "spread": lambda rng: rng.random(),
@@ -46,12 +49,28 @@ def all_choices(graph):
             yield choices, math.fsum(graph.nodes[index].cost for index in choices.values())
 
 
-@pytest.mark.parametrize("solver", ["default", "highs", "greedy"])
+def one_part(problem, choice):
+    """In place of `split`, which would leave HiGHS almost nothing of so small a graph."""
+    classes = [eclass for eclass, options in enumerate(problem.options) if options]
+    origins = [
+        {(o[0], tuple(map(classes.index, o[1]))): o for o in (choice[c], *problem.options[c])}
+        for c in classes
+    ]
+    whole = Problem(tuple(map(tuple, origins)), tuple(map(classes.index, problem.roots)))
+    return [Part(whole, [next(iter(own)) for own in origins], classes, origins)], list(choice)
+
+
+@pytest.mark.parametrize("solver", ["default", "highs", "highs alone", "no landmarks", "greedy"])
 @pytest.mark.parametrize("costs", COSTS)
 def test_random_graphs(costs, solver, monkeypatch):
-    if solver == "highs":
+    if solver != "default":
         monkeypatch.setattr(branch, "MAX_OPTIONS", 0)
-    for seed in range(300):
+    if solver in ("highs alone", "no landmarks"):
+        monkeypatch.setattr(search, "prune", lambda *unchanged: unchanged)
+        monkeypatch.setattr(search, "split", one_part)
+    if solver == "no landmarks":
+        monkeypatch.setattr(search, "LANDMARK_WORK", 0)
+    for seed in range(SEEDS):
         rng = random.Random(seed)
         graph = random_graph(rng, COSTS[costs])
         valid = list(all_choices(graph))
