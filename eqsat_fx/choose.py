@@ -1,0 +1,82 @@
+"""Prices the e-graph's terms, and has extraction pick one for each e-class."""
+
+from dataclasses import dataclass
+
+from eqsat_fx.egraph import EGraph
+from eqsat_fx.encode import Encoded, Verbatim
+from eqsat_fx.extract.cost import CostModel
+from eqsat_fx.extract.graph import CostGraph, ENode
+from eqsat_fx.extract.solve import extract
+from eqsat_fx.rewrites.term import Term
+
+FLOOR = 1e-9
+"""The least that a term costs, so that of two equal programs the shorter wins."""
+MARGIN = 1.03
+"""A new term is charged this much of its cost, so that a change must be predicted to pay."""
+
+
+@dataclass(frozen=True)
+class Priced:
+    """The e-graph as plain data. An e-class is known by the number of its oldest term."""
+
+    graph: CostGraph
+    terms: list[Term]
+    """The term behind each e-node of `graph`."""
+    written: dict[int, int]
+    """The choice that is the program as written."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """For each e-class that is needed, its term: in the result, and in the program as written."""
+
+    chosen: dict[Term, Term]
+    written: dict[Term, Term]
+    costs: dict[Term, float]
+    optimal: bool
+
+
+def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool) -> Priced:
+    known: dict[Term, float] = {}
+
+    def cost(term: Term) -> float:
+        if term not in known:
+            known[term] = 0 if freezing and term.facts.frozen else model(term)
+        return known[term]
+
+    terms, nodes = [], []
+    written: dict[int, int] = {}
+    for term in egraph.terms:
+        operands = term.operands
+        if isinstance(term.op, Verbatim):
+            written.setdefault(term.eclass.number, len(terms))
+            is_lifted = term.op.parts or term.definition is not term
+            # A call of the fused kernel is lifted with the masks that it only implies.
+            parts = [x for x in term.op.parts if not x.op.runnable] or term.op.parts
+            total = FLOOR + sum(map(cost, parts if is_lifted else [term]))
+            label = term.op.node.name
+        elif term in egraph.retired or not term.op.runnable:
+            continue
+        elif not term.facts.backward and any(x.facts.backward for x in operands):
+            continue
+        else:
+            total, label = (FLOOR + cost(term)) * MARGIN, term.op.name
+        terms.append(term)
+        nodes.append(ENode(term.eclass.number, tuple(x.number for x in operands), total, label))
+    root = encoded.terms[encoded.graph.output_node()]
+    return Priced(CostGraph(nodes, [root.number]), terms, written)
+
+
+def choose(priced: Priced, time_limit: float, *, exact: bool = True) -> Choice:
+    selection = extract(priced.graph, start=priced.written, time_limit=time_limit, exact=exact)
+    terms, nodes = priced.terms, priced.graph.nodes
+    written: dict[Term, Term] = {}
+    pending = list(priced.graph.roots)
+    while pending:
+        index = priced.written[pending.pop()]
+        if terms[index].eclass not in written:
+            written[terms[index].eclass] = terms[index]
+            pending += nodes[index].children
+    chosen = {terms[index].eclass: terms[index] for index in selection.choices.values()}
+    costs = {term: node.cost for term, node in zip(terms, nodes, strict=True)}
+    return Choice(chosen, written, costs, selection.optimal)

@@ -1,0 +1,169 @@
+"""Appends nodes to an FX graph: copies of the program's own, and recordings of PyTorch code."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from eqsat_fx import internals
+from eqsat_fx.rewrites.sizes import normal
+from eqsat_fx.symbols import Symbols
+from eqsat_fx.tracing import Recorded, Recorder
+from eqsat_fx.values import SYMBOLIC, value_key, value_of
+
+aten = torch.ops.aten
+_INHERITED = (
+    *("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom", "from_node"),
+    *("partitioner_tag", "recompute", "ac_graph_id", "seq_nr"),
+    *("fwd_nn_module_stack", "fwd_source_fn_stack"),
+)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+
+
+class Emitted(NamedTuple):
+    node: Any
+    value: Any
+
+
+class Emitter:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        symbols: Symbols,
+        fake_mode: internals.FakeTensorMode,
+        autocast: Mapping[str, torch.dtype],
+        decompositions: Mapping[Any, Callable[..., Any]] | None,
+    ) -> None:
+        self.graph = internals.empty_like(graph)
+        self.symbols = symbols
+        self.fake_mode = fake_mode
+        self.autocast = autocast
+        self.decompositions = decompositions
+        self.inputs = {
+            node: internals.copy_node(self.graph, node, lambda x: x)
+            for node in graph.find_nodes(op="placeholder")
+        }
+        self.key = value_key(next(iter(graph.nodes)))
+        self.origin = graph.output_node()
+        """The node whose source line and tags new nodes inherit."""
+        self._results: list[fx.Node] = []
+        self._scalars: dict[Any, Emitted] = {}
+
+    def copy(self, node: fx.Node, arguments: Mapping[fx.Node, Emitted], value: Any) -> Emitted:
+        new = internals.copy_node(self.graph, node, lambda x: arguments[x].node)
+        if value is not value_of(node):
+            new.meta[value_key(node)] = value
+            new.meta.pop("tensor_meta", None)
+        return Emitted(new, value)
+
+    def record(self, function: Callable[..., Any], *operands: Emitted) -> Emitted:
+        """Emits what `function` does to the operands. Its nodes are exempt from autocast."""
+        with self.fake_mode, internals.autocast_as({}), Recorder(self.decompositions) as recorder:
+            result = function(*(x.value for x in operands))
+        nodes: dict[Any, Any] = {}
+        for operand in operands:
+            _bind(nodes, operand.value, operand.node)
+        calls = _needed(recorder.calls, result)
+        shielded = self.autocast if any(not call.target.is_view for call in calls) else {}
+        switches = [
+            self.graph.call_function(internals.ENTER_AUTOCAST, (kind, dtype, False, None))
+            for kind, dtype in shielded.items()
+        ]
+        for call in calls:
+            args, kwargs = fx.node.map_aggregate(
+                (call.args, call.kwargs), lambda x: self._argument(x, nodes)
+            )  # type: ignore[misc]
+            # Only Inductor makes a view of any strides, and callers may pass others than ours.
+            relaxed = call.target in _RESHAPES and self.decompositions is None
+            target = aten.reshape.default if relaxed else call.target
+            _bind(nodes, call.result, self._call(target, args, kwargs, call.result))
+        if isinstance(result, tuple) and id(result) not in nodes:
+            node = tuple(self._argument(x, nodes) for x in result)
+        else:
+            node = self._argument(result, nodes)
+        for switch in reversed(switches):
+            self.graph.call_function(internals.EXIT_AUTOCAST, (switch,))
+        return Emitted(node, result)
+
+    def finished(self) -> fx.Graph:
+        for node in reversed(self._results):
+            if not node.users:
+                self.graph.erase_node(node)
+        self.graph.lint()
+        return self.graph
+
+    def _call(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
+        node = self.graph.call_function(target, tuple(args), dict(kwargs))
+        node.meta.update(
+            {key: self.origin.meta[key] for key in _INHERITED if key in self.origin.meta}
+        )
+        node.meta[self.key] = value
+        self._results.append(node)
+        if isinstance(target, internals.OpOverload):
+            node.meta["original_aten"] = target
+        return node
+
+    def _argument(self, value: Any, nodes: dict[Any, Any]) -> Any:
+        if isinstance(value, torch.SymInt):
+            return self._size(value).node
+        if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
+            return value
+        place = nodes[_identity(value)]
+        if isinstance(place, _Item):
+            place = nodes[id(value)] = self._call(operator.getitem, place, {}, value)
+        return place
+
+    def _size(self, size: torch.SymInt) -> Emitted:
+        def call(function: Any, *args: Any) -> Emitted:
+            parts = [x if isinstance(x, Emitted) else Emitted(x, x) for x in args]
+            key = (function, *(x.node for x in parts))
+            if key not in self._scalars:
+                values = [x.value for x in parts]
+                value = (
+                    values[0].size(values[1])
+                    if function is aten.sym_size.int
+                    else function(*values)
+                )
+                node = self.graph.call_function(function, key[1:])
+                node.meta[self.key] = value
+                self._scalars[key] = Emitted(node, value)
+            return self._scalars[key]
+
+        def read(node: fx.Node, dim: int | None) -> Emitted:
+            given = Emitted(self.inputs[node], value_of(node))
+            return given if dim is None else call(aten.sym_size.int, given, dim)
+
+        computed = self.symbols.compute(normal(size), read, call)
+        return computed if isinstance(computed, Emitted) else Emitted(computed, computed)
+
+
+class _Item(NamedTuple):
+    """One result of several, which gets its `getitem` node when it is first read."""
+
+    node: fx.Node
+    position: int
+
+
+def _identity(value: Any) -> Any:
+    return str(value) if isinstance(value, SYMBOLIC) else id(value)
+
+
+def _bind(nodes: dict[Any, Any], value: Any, node: Any) -> None:
+    if isinstance(value, list | tuple):
+        for i, item in enumerate(value):
+            nodes[_identity(item)] = node[i] if isinstance(node, tuple) else _Item(node, i)
+    else:
+        nodes[_identity(value)] = node
+
+
+def _needed(calls: Sequence[Recorded], result: Any) -> list[Recorded]:
+    """Leaves out what the result does not depend on, such as autograd's own bookkeeping."""
+    leaves = internals.pytree.tree_leaves
+    wanted, kept = set(map(id, leaves(result))), []
+    for call in reversed(calls):
+        if not wanted.isdisjoint(map(id, leaves(call.result))):
+            kept.append(call)
+            wanted.update(map(id, leaves((call.args, call.kwargs))))
+    return kept[::-1]

@@ -1,0 +1,116 @@
+"""What an FX node means in the term language: its ATen operators, each lifted by its own table row."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+import eqsat_fx.rewrites.operators  # noqa: F401
+from eqsat_fx import internals
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.lifting import LIFTERS, MOVES_DATA, Call, Shaped, unchanged
+from eqsat_fx.rewrites.operators.constants import constant
+from eqsat_fx.rewrites.operators.pointwise import is_pointwise, lift_pointwise
+from eqsat_fx.rewrites.refusal import Refusal, require
+from eqsat_fx.rewrites.sizes import normal, shape_of
+from eqsat_fx.rewrites.term import Term
+from eqsat_fx.symbols import Symbols
+from eqsat_fx.tracing import Recorded, Trace, out_of_place
+from eqsat_fx.values import is_plain, tensors_in
+
+aten = torch.ops.aten
+Meaning = Term | Sequence[Term | None]
+
+
+def meaning(trace: Trace, inputs: Sequence[Term], symbols: Symbols) -> Meaning:
+    """The terms of a node's results, given those of its inputs. Raises `Refusal` if it has none."""
+    lifter = _Lifter(symbols)
+    for value, term in zip(trace.inputs, inputs, strict=True):
+        if isinstance(value, torch.SymFloat):
+            lifter.terms[str(value)] = term
+        else:
+            lifter.terms[id(value)] = term
+    for call in trace.calls:
+        lifter.lift(call)
+    if isinstance(trace.result, list | tuple):
+        return [lifter.terms.get(id(x)) for x in trace.result]
+    require(isinstance(trace.result, torch.Tensor), "it gives no tensor")
+    result = lifter.argument(trace.result)
+    return unchanged(result) if result.term.number >= 0 else result.term
+
+
+def scalar_constant(tensor: Any) -> Term:
+    """The term of a real tensor that was written as a literal."""
+    with internals.real_tensors():
+        literal = type(tensor) is torch.Tensor and tensor.numel() == 1 and not tensor.is_complex()
+        require(literal and tensor.device.type != "meta", "it is not a single number")
+        return constant(tensor.item(), tensor.dtype, tensor.device).term
+
+
+class _Lifter:
+    def __init__(self, symbols: Symbols) -> None:
+        self.symbols = symbols
+        self.terms: dict[int | str, Term | None] = {}
+
+    def lift(self, call: Recorded) -> None:
+        target, results = call.target, tensors_in(call.result)
+        require(results and is_plain(results[0]), "it gives no plain tensor")
+        if target is aten.lift_fresh.default:
+            self.terms[id(call.result)] = scalar_constant(call.args[0])
+            return
+        if internals.schema(target).is_mutable:
+            # Only a temporary of a composite operator gets here, and it has no other reader.
+            target = out_of_place(target)
+            require(target and call.args[0]._base is None, "it writes to a tensor")
+        lifter = LIFTERS.get(target) or (lift_pointwise if is_pointwise(target) else None)
+        require(lifter and (setting.current().rounding or target in MOVES_DATA), "it is not known")
+        assert lifter is not None
+        first = results[0]
+        shape = self.argument(first.shape)
+        args, kwargs = self.argument(_with_defaults(target, call.args, call.kwargs))
+        empty = any(isinstance(x, Shaped) and x.term.numel == 0 for x in args) or 0 in shape
+        require(not empty, "a tensor is empty")
+        count = len(call.result) if isinstance(call.result, list | tuple) else 1
+        lifted = lifter(
+            Call(target, tuple(shape), first.dtype, first.device, count), *args, **kwargs
+        )
+        if isinstance(lifted, Term):
+            self.terms[id(call.result)] = lifted
+        else:
+            self.terms.update(zip(map(id, call.result), lifted, strict=False))
+
+    def argument(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            term = self.terms.get(id(value))
+            if term is None or term.dtype is None:
+                raise Refusal("an argument has no term")
+            return Shaped(term, tuple(self.argument(shape_of(value))))
+        if isinstance(value, list | tuple):
+            return [self.argument(item) for item in value]
+        if isinstance(value, dict):
+            return {name: self.argument(item) for name, item in value.items()}
+        if isinstance(value, torch.SymFloat):
+            if (term := self.terms.get(str(value))) is None:
+                raise Refusal("a symbolic float has no node")
+            return Shaped(term, ())
+        require(not isinstance(value, torch.SymBool | complex), "an argument is unusual")
+        if isinstance(value, torch.SymInt) or hasattr(value, "free_symbols"):
+            require(self.symbols.can_compute(normal(value)), "a size depends on data")
+            return normal(value)
+        return value
+
+
+@cache
+def _parameters(target: Any) -> list[tuple[str, bool, Any]]:
+    return [(p.name, p.kwarg_only, p.default_value) for p in internals.schema(target).arguments]
+
+
+def _with_defaults(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    args, kwargs = list(args), dict(kwargs)
+    for name, keyword_only, default in _parameters(target)[len(args) :]:
+        if keyword_only:
+            kwargs.setdefault(name, default)
+        else:
+            args.append(kwargs.pop(name, default))
+    return args, kwargs

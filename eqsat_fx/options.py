@@ -1,0 +1,88 @@
+"""The options that the backend, `optimize` and the command line share."""
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from eqsat_fx.extract.cost import Operation
+from eqsat_fx.rewrites.rule import Rule
+from eqsat_fx.rewrites.rules import RULES
+
+
+@dataclass(frozen=True)
+class Options:
+    rules: Collection[str | Rule] | None = None
+    skip: Collection[str | Rule] = ()
+    numerics: Literal["exact", "rounding"] = "rounding"
+    cost: Literal["model", "measured"] | Callable[[Operation], float] = "model"
+    extraction: Literal["exact", "greedy"] = "exact"
+    time_limit: float = 120.0
+    node_limit: int = 500_000
+    verify: bool = False
+    strict: bool = False
+
+    @staticmethod
+    def of(given: Mapping[str, Any], other_names: Iterable[str] = ()) -> "Options":
+        """Checks names and values. `other_names` are also worth suggesting for a misspelt one."""
+        for name in given:
+            if name not in NAMES:
+                raise ValueError(_unknown("option", name, [*NAMES, *other_names], NAMES))
+        return Options(**given)
+
+    def __post_init__(self) -> None:
+        choices = {"numerics": ("exact", "rounding"), "extraction": ("exact", "greedy")}
+        choices |= {} if callable(self.cost) else {"cost": ("model", "measured")}
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                spelled = " or ".join(map(repr, allowed)) + " or a function" * (name == "cost")
+                raise ValueError(f"{name} must be {spelled}, not {getattr(self, name)!r}")
+        for name in ("time_limit", "node_limit"):
+            limit = getattr(self, name)
+            if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit >= 0:
+                raise ValueError(f"{name} must be a number of at least 0, not {limit!r}")
+        for name in ("verify", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        self.selected()
+
+    def selected(self, *, differentiable: bool = False) -> list[Rule]:
+        """The rules to run, in the catalogue's order."""
+        wanted = RULES if self.rules is None else _expand(self.rules, "rules")
+        skipped = _expand(self.skip, "skip")
+        return [
+            rule
+            for rule in dict.fromkeys([*RULES, *wanted])
+            if rule in wanted
+            and rule not in skipped
+            and (rule.exact or self.numerics != "exact")
+            and (rule.keeps_gradients or not differentiable)
+        ]
+
+
+NAMES = [field.name for field in fields(Options)]
+
+
+def _expand(names: Any, option: str) -> list[Rule]:
+    names = [names] if isinstance(names, str | Rule) else names
+    if not isinstance(names, Collection) or not all(isinstance(x, str | Rule) for x in names):
+        raise ValueError(f"{option} must be a list of rules or of their names, not {names!r}")
+    rules: list[Rule] = []
+    for name in names:
+        found = (
+            [name]
+            if isinstance(name, Rule)
+            else [r for r in RULES if name in (r.name, r.family, "all")]
+        )
+        if not found:
+            families = list(dict.fromkeys(rule.family for rule in RULES))
+            known = [*families, *(rule.name for rule in RULES)]
+            raise ValueError(_unknown("rule or family", str(name), known, families))
+        rules += found
+    return rules
+
+
+def _unknown(kind: str, name: str, known: list[str], listed: list[str]) -> str:
+    nearest = difflib.get_close_matches(str(name), known, n=1)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(listed)}."
+    return f"unknown {kind} {name!r}. {advice}"

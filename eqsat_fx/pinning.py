@@ -1,0 +1,37 @@
+"""Gives a rewritten value the strides and the gradient that the program's own had."""
+
+from collections.abc import Sequence
+
+import torch
+
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.sizes import hint, normal, shape_of
+from eqsat_fx.values import strides_of
+
+
+def copy_as(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The values of `x`, in new storage, with the strides of `like`."""
+    shape, strides = shape_of(like), strides_of(like)
+    if any(stride == 0 and size != 1 for size, stride in zip(shape, strides, strict=True)):
+        thin = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
+        return copy_as(x[thin], like[thin]).expand(like.shape)
+    order = sorted(range(x.dim()), key=lambda dim: -hint(normal(like.stride(dim))))
+    if order == sorted(order):
+        dense = x.clone(memory_format=torch.contiguous_format)
+    else:
+        dense = x.permute(order).clone(memory_format=torch.contiguous_format)
+        dense = dense.permute([order.index(dim) for dim in range(x.dim())])
+    if strides_of(dense) == strides:
+        return dense
+    spaced = torch.ops.aten.empty_strided(like.shape, like.stride(), dtype=x.dtype, device=x.device)
+    # Only the in-place copy has a derivative, and only the pure one may enter a functional graph.
+    in_place = setting.current().differentiable and x.requires_grad
+    return spaced.copy_(x) if in_place else torch.ops.aten.copy(spaced, x)
+
+
+def tied_to(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    """`x`, with a gradient of zero for values that it no longer reads."""
+    nothing: Sequence[torch.Tensor] = [other.unsqueeze(0)[:0].sum() for other in others]
+    for zero in nothing:
+        x = x - zero.to(x.device, x.dtype)
+    return x

@@ -1,0 +1,170 @@
+"""One graph through the engine: encode, saturate, extract, rebuild."""
+
+import time
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import fx
+
+from eqsat_fx import internals
+from eqsat_fx.choose import Choice, Priced, choose, price
+from eqsat_fx.egraph import EGraph
+from eqsat_fx.emit import Emitter
+from eqsat_fx.encode import encode
+from eqsat_fx.extract import cost
+from eqsat_fx.options import Options
+from eqsat_fx.provenance import rewrites
+from eqsat_fx.rebuild import rebuild
+from eqsat_fx.regions import UnknownModeError, find_regions
+from eqsat_fx.report import Report
+from eqsat_fx.rewrites import setting
+from eqsat_fx.saturate import Saturation
+from eqsat_fx.tracing import Tracer
+from eqsat_fx.values import tensors_in, value_of
+
+MAX_GRAPH_NODES = 200_000
+"""A larger graph is declined. The joint graph of a 100-layer transformer has about 25,000."""
+
+
+class OptimizationWarning(UserWarning):
+    """A graph was left as it was, because optimizing it failed."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A graph whose nodes carry fake example values, and what is going to happen to it."""
+
+    module: fx.GraphModule
+    stage: Literal["forward", "joint", "inference"]
+    """A forward graph has yet to go through autograd. A joint one holds its backward."""
+    for_inductor: bool = False
+    portable: bool = True
+    """The result may call torch's own operators only."""
+    frozen: Collection[str] = ()
+    """Names of the input nodes whose values never change."""
+
+
+class Engine:
+    """The state of one run. Its methods are the pipeline's steps, and run inside `active()`."""
+
+    def __init__(self, job: Job, options: Options) -> None:
+        self.job, self.options = job, options
+        self.deadline = time.monotonic() + options.time_limit
+        self.seconds: dict[str, float] = {}
+        values = [t for node in job.module.graph.nodes for t in tensors_in(value_of(node))]
+        modes = (t.fake_mode for t in values if isinstance(t, internals.FakeTensor))
+        self.fake_mode = next(modes, None) or internals.FakeTensorMode()
+        self.graph = internals.copy_graph(job.module.graph)
+        self.graph.owning_module = job.module
+        with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
+            self.regions = find_regions(self.graph)
+        self.egraph = EGraph(options.selected(differentiable=job.stage == "forward"))
+        self.saturation = Saturation(self.egraph, options.node_limit, self.deadline)
+
+    def close(self) -> None:
+        self.egraph.close()
+
+    @contextmanager
+    def active(self, step: str) -> Iterator[None]:
+        job, start = self.job, time.perf_counter()
+        known = setting.Setting(
+            self.fake_mode.shape_env,
+            differentiable=job.stage == "forward",
+            has_backward=job.stage == "joint",
+            rounding=self.options.numerics == "rounding",
+            portable=job.portable,
+            for_inductor=job.for_inductor,
+        )
+        with ExitStack() as stack:
+            stack.enter_context(internals.real_tensors())
+            stack.enter_context(setting.applied(known))
+            stack.enter_context(torch.set_grad_enabled(known.differentiable))
+            stack.enter_context(internals.autocast_as(self.regions.autocast))
+            yield
+        self.seconds[step] = self.seconds.get(step, 0) + time.perf_counter() - start
+
+    def encode(self) -> None:
+        frozen = {node for node in self.graph.nodes if node.name in self.job.frozen}
+        self.encoded = encode(self.graph, self.egraph, Tracer(self.fake_mode), self.regions, frozen)
+
+    def price(self) -> Priced:
+        model = _cost_model(self.options)
+        return price(self.egraph, self.encoded, model, freezing=bool(self.job.frozen))
+
+    def extract(self, priced: Priced) -> Choice:
+        remaining = max(self.deadline - time.monotonic(), 1.0)
+        return choose(priced, remaining, exact=self.options.extraction == "exact")
+
+    def rebuild(self, choice: Choice) -> fx.Graph:
+        lowered = self.job.for_inductor and self.job.stage != "forward"
+        table = internals.inductor_decompositions() if lowered else None
+        symbols, autocast = self.encoded.symbols, self.regions.autocast
+        emitter = Emitter(self.graph, symbols, self.fake_mode, autocast, table)
+        self.emitted = rebuild(self.encoded, choice.chosen, self.egraph.origins, emitter)
+        return emitter.finished()
+
+    def report(self, choice: Choice, graph: fx.Graph) -> Report:
+        return Report(
+            stage=self.job.stage,
+            rewrites=rewrites(self.egraph, choice, graph),
+            nodes_before=len(self.graph.nodes),
+            nodes_after=len(graph.nodes),
+            cost_before=sum(choice.costs[term] for term in choice.written.values()),
+            cost_after=sum(choice.costs[term] for term in choice.chosen.values()),
+            enodes=len(self.egraph.terms),
+            iterations=self.saturation.iterations,
+            applied=dict(+self.saturation.applied),
+            stopped_by=self.saturation.stopped_by,
+            seconds=self.seconds,
+        )
+
+
+def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
+    with closing(Engine(job, options)) as engine:
+        with engine.active("encode"):
+            engine.encode()
+        with engine.active("saturate"):
+            for _ in engine.saturation:
+                pass
+        with engine.active("extract"):
+            choice = engine.extract(engine.price())
+        with engine.active("rebuild"):
+            graph = engine.rebuild(choice)
+            report = engine.report(choice, graph)
+    return graph, report
+
+
+def attempt(job: Job, options: Options) -> tuple[fx.Graph | None, Report]:
+    """Like `run`, but gives no graph where the original must stay. `job.module` is not changed."""
+    size = len(job.module.graph.nodes)
+    try:
+        if size > MAX_GRAPH_NODES:
+            raise ValueError(f"the graph has {size:,} nodes, and the limit is {MAX_GRAPH_NODES:,}")
+        return run(job, options)
+    except UnknownModeError as reason:
+        return None, Report(job.stage, nodes_before=size, nodes_after=size, declined=str(reason))
+    except Exception as error:
+        if options.strict:
+            raise
+        return None, failed(job, f"{type(error).__name__}: {error}")
+
+
+def failed(job: Job, reason: str) -> Report:
+    message = f"eqsat left a graph unoptimized ({reason}). Pass strict=True to raise instead."
+    warnings.warn(message, OptimizationWarning, stacklevel=3)
+    size = len(job.module.graph.nodes)
+    return Report(job.stage, nodes_before=size, nodes_after=size, declined=reason, failed=True)
+
+
+def _cost_model(options: Options) -> cost.CostModel:
+    if callable(options.cost):
+        return cost.custom(options.cost)
+    if options.cost == "measured":
+        from eqsat_fx.extract.measured import measured
+
+        return measured()
+    return cost.analytic

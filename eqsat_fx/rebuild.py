@@ -1,0 +1,224 @@
+"""The chosen terms back to an FX graph, with every output pinned."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from eqsat_fx import internals
+from eqsat_fx.emit import Emitted, Emitter
+from eqsat_fx.encode import Encoded, Verbatim
+from eqsat_fx.pinning import copy_as, tied_to
+from eqsat_fx.rewrites import layout, setting
+from eqsat_fx.rewrites.operators.slices import Slice, split
+from eqsat_fx.rewrites.sizes import hint, normal, product, shape_of
+from eqsat_fx.rewrites.term import Term
+from eqsat_fx.values import evaluate, is_plain, storages, strides_of, tensors_in, value_of
+
+
+def rebuild(
+    encoded: Encoded, chosen: Mapping[Term, Term], origins: Sequence[fx.Node], emitter: Emitter
+) -> dict[Term, Emitted]:
+    """Fills the emitter's graph, and gives the value that it holds for each e-class."""
+    builder = _Builder(encoded, chosen, emitter)
+    for term in _in_order(encoded, chosen, origins):
+        emitter.origin = origins[term.number]
+        builder.emit(term)
+    return builder.values
+
+
+def _in_order(
+    encoded: Encoded, chosen: Mapping[Term, Term], origins: Sequence[fx.Node]
+) -> Iterator[Term]:
+    """Operands first, and otherwise in the program's order. A region in another mode stays whole."""
+    position = {node: i for i, node in enumerate(encoded.graph.nodes)}
+    regions = encoded.regions
+    waiting = {term: set(term.operands) for term in chosen.values()}
+    readers: dict[Term, list[Term]] = defaultdict(list)
+    for term, operands in waiting.items():
+        for operand in operands:
+            readers[operand].append(term)
+
+    def entry(term: Term) -> tuple[bool, int, int, Term]:
+        node = origins[term.number]
+        opens_midway = node in regions.entries and node.prev.op != "placeholder"
+        urgent = node.op == "placeholder" or (node in regions.away and not opens_midway)
+        return not urgent, position[node], term.number, term
+
+    ready = sorted(entry(term) for term, operands in waiting.items() if not operands)
+    while ready:
+        *_, term = heapq.heappop(ready)
+        yield term
+        for reader in readers[term.eclass]:
+            waiting[reader].remove(term.eclass)
+            if not waiting[reader]:
+                heapq.heappush(ready, entry(reader))
+
+
+class _Builder:
+    def __init__(self, encoded: Encoded, chosen: Mapping[Term, Term], emitter: Emitter) -> None:
+        self.encoded = encoded
+        self.chosen = chosen
+        self.emitter = emitter
+        self.values: dict[Term, Emitted] = {}
+        self.reshaped: dict[tuple[Term, Any], Emitted] = {}
+        self.pinned: dict[fx.Node, Emitted] = {}
+        self.owners: dict[int, int] = {}
+        """For a storage that no output may take over, the storage it was in the program."""
+        self.cuts: dict[tuple[Term, Any], list[Term]] = defaultdict(list)
+        for term in chosen.values():
+            if isinstance(term.op, Slice) and term.requires_grad:
+                self.cuts[term.operands[0], term.op.rows].append(term)
+        for node in emitter.inputs:
+            self.owners.update((s, s) for s in storages(value_of(node)))
+        self.unread = self._unread_inputs() if setting.current().differentiable else []
+
+    def emit(self, term: Term) -> None:
+        if term.eclass in self.values:
+            return
+        if isinstance(term.op, Verbatim):
+            self.values[term.eclass] = self._verbatim(term.op)
+        elif not (isinstance(term.op, Slice) and self._split(term)):
+            operands = [self.values[x] for x in term.operands]
+            self.values[term.eclass] = result = self.emitter.record(term.op.run, *operands)
+            _check(term, result.value)
+
+    def _split(self, term: Term) -> bool:
+        """Emits disjoint slices as one split, whose backward is one cat and not a sum of pads."""
+        (whole,) = term.operands
+        pieces = sorted(self.cuts.pop((whole, term.op.rows), []), key=lambda x: hint(x.op.start))
+        cuts = [piece.op for piece in pieces]
+        if len(cuts) < 2 or not Slice.are_apart(cuts):
+            return False
+        nodes, values = self.emitter.record(lambda x: split(x, cuts), self.values[whole])
+        self.values.update(
+            zip((x.eclass for x in pieces), map(Emitted, nodes, values), strict=True)
+        )
+        return True
+
+    def _verbatim(self, op: Verbatim) -> Emitted:
+        node, value = op.node, value_of(op.node)
+        if node.op == "placeholder":
+            return Emitted(self.emitter.inputs[node], value)
+        for read in self.encoded.regions.entries.get(node, ()):
+            self._pinned(read)
+        take = self._shaped if _takes_any_strides(op) else self._pinned
+        arguments = {x: take(x) for x in node.all_input_nodes}
+        changed = [x for x, given in arguments.items() if given.value is not value_of(x)]
+        if node.op != "output" and any(_shows(x, arguments[x].value, value) for x in changed):
+            with self.emitter.fake_mode:
+                value = evaluate(
+                    node, *fx.map_arg((node.args, node.kwargs), lambda x: arguments[x].value)
+                )
+        if node.op == "get_attr" or any(t.requires_grad for t in tensors_in(value)):
+            # Autograd may have saved this value, so the caller must not get to overwrite it.
+            for new, old in zip(storages(value), storages(value_of(node)), strict=True):
+                self.owners.setdefault(new, old)
+        return self.emitter.copy(node, arguments, value)
+
+    def _shaped(self, node: fx.Node) -> Emitted:
+        """The value of `node`, in its shape."""
+        eclass, like = self.encoded.terms[node].eclass, value_of(node)
+        given = self.values[eclass]
+        if eclass.dtype is None or shape_of(given.value) == shape_of(like):
+            return given
+        key = (eclass, shape_of(like))
+        if key not in self.reshaped:
+            reader, self.emitter.origin = self.emitter.origin, node
+            self.reshaped[key] = self.emitter.record(lambda x: layout.reshaped(x, key[1]), given)
+            self.emitter.origin = reader
+        return self.reshaped[key]
+
+    def _pinned(self, node: fx.Node) -> Emitted:
+        """The value of `node` with its strides, and in a storage of its own if the caller gets it."""
+        if node in self.pinned:
+            return self.pinned[node]
+        given, like = self._shaped(node), value_of(node)
+        if is_plain(like) and 0 not in shape_of(like):
+            reader, self.emitter.origin = self.emitter.origin, node
+            escapes = node in self.encoded.effects.escaping
+            given = self._with_gradient(given, node, escapes)
+            if strides_of(given.value) != strides_of(like) or (
+                escapes and not self._may_take(given.value, like)
+            ):
+                given = self.emitter.record(lambda x: copy_as(x, like), given)
+            if escapes:
+                self.owners[internals.storage(given.value)] = internals.storage(like)
+            self.emitter.origin = reader
+        self.pinned[node] = given
+        return given
+
+    def _may_take(self, value: torch.Tensor, like: torch.Tensor) -> bool:
+        own = internals.storage(like)
+        offsets = {normal(x.storage_offset()) for x in (value, like)}
+        sizes = [hint(normal(x.untyped_storage().nbytes())) for x in (value, like)]
+        is_free = self.owners.get(internals.storage(value), own) == own
+        return is_free and len(offsets) == 1 and sizes[0] <= sizes[1]
+
+    def _with_gradient(self, given: Emitted, node: fx.Node, escapes: bool) -> Emitted:
+        """Restores `requires_grad`, and a zero gradient for inputs that nothing reads any more."""
+        if not setting.current().differentiable:
+            return given
+        if not value_of(node).requires_grad:
+            return self.emitter.record(torch.detach, given) if given.value.requires_grad else given
+        if given.value.requires_grad and not (escapes and self.unread):
+            return given
+        sources = [x for x in _ancestors(node) if x.op in ("placeholder", "get_attr")]
+        sources = [x for x in sources if getattr(value_of(x), "requires_grad", False)]
+        lost = [x for x in sources if x in self.unread or not given.value.requires_grad]
+        inputs = [
+            self._verbatim(self.encoded.terms[x].op)
+            for x in lost  # type: ignore[arg-type]
+        ]
+        return self.emitter.record(tied_to, given, *inputs)
+
+    def _unread_inputs(self) -> list[fx.Node]:
+        return [
+            node
+            for node, term in self.encoded.terms.items()
+            if node.op in ("placeholder", "get_attr")
+            and node.users
+            and term.requires_grad
+            and term.eclass not in self.chosen
+        ]
+
+
+def _ancestors(node: fx.Node) -> list[fx.Node]:
+    found, pending = {node: None}, [node]
+    while pending:
+        new = [x for x in pending.pop().all_input_nodes if x not in found]
+        found.update(dict.fromkeys(new))
+        pending += new
+    return list(found)
+
+
+def _takes_any_strides(op: Verbatim) -> bool:
+    """True for a known operator, except a reshape, which may be a `view`, and a raw kernel."""
+    picky = any(getattr(part.op, "is_identity", False) or not part.op.runnable for part in op.parts)
+    composite = not isinstance(op.node.target, internals.OpOverload) or internals.is_composite(
+        op.node.target
+    )
+    is_reshape = len(op.parts) == 1
+    return (
+        bool(op.parts)
+        and setting.current().rounding
+        and (not picky or (composite and not is_reshape))
+    )
+
+
+def _shows(argument: fx.Node, given: Any, result: Any) -> bool:
+    """True if a node's old result is no longer right once `argument` is `given`."""
+    old = value_of(argument)
+    if is_plain(old) and strides_of(old) != strides_of(given):
+        return True
+    return not set(storages(old)).isdisjoint(storages(result))
+
+
+def _check(term: Term, value: Any) -> None:
+    if term.dtype is not None:
+        found = (product(shape_of(value)), value.dtype, value.device)
+        if found != term.facts[:3]:
+            raise AssertionError(f"{term.op} gave {found}, not {term.facts[:3]}")

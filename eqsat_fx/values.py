@@ -1,0 +1,61 @@
+"""The example value that each FX node carries, and what can be read from it."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from eqsat_fx import internals
+from eqsat_fx.rewrites.sizes import Shape, normal, shape_of
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def value_key(node: fx.Node) -> str:
+    """Dynamo keeps example values under another name than ATen graphs do."""
+    return "example_value" if "example_value" in node.meta and "val" not in node.meta else "val"
+
+
+def value_of(node: fx.Node) -> Any:
+    return node.meta.get(value_key(node))
+
+
+def attribute(node: fx.Node) -> Any:
+    """What a `get_attr` node names."""
+    return attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def storages(value: Any) -> list[int]:
+    return [internals.storage(tensor) for tensor in tensors_in(value)]
+
+
+def is_plain(value: Any) -> bool:
+    """True for a dense, real tensor whose sizes follow from those of the inputs."""
+    return (
+        type(value) is internals.FakeTensor
+        and value.layout == torch.strided
+        and not (value.is_complex() or value.is_quantized or value.is_nested or value.is_neg())
+        and (all(type(size) is int for size in value.shape) or not has_free_unbacked_symbols(value))
+    )
+
+
+def strides_of(tensor: torch.Tensor) -> Shape:
+    """The strides that matter: 0 stands in for that of a dimension of size 1."""
+    pairs = zip(shape_of(tensor), tensor.stride(), strict=True)
+    return tuple(0 if size == 1 else normal(stride) for size, stride in pairs)
+
+
+def evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Runs the call that `node` stands for on other arguments."""
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    assert callable(node.target)
+    return node.target(*args, **kwargs)

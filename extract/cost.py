@@ -1,0 +1,124 @@
+"""The analytic cost model: the seconds that a term takes once Inductor has compiled it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from eqsat_fx.rewrites.term import Matmul, Term, Work
+
+CostModel = Callable[[Term], float]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Rates of one kind of device. Only their ratios matter to extraction."""
+
+    flops: dict[int, float]
+    """Of a large matmul, by the bytes in an element."""
+    half_rate_at: tuple[int, int]
+    """The outer and the summed size at which a matmul runs at half that rate."""
+    operations: float
+    cache_bandwidth: float
+    memory_bandwidth: float
+    cache_bytes: float
+    loop: float
+    call: float
+    batch_item: float
+    """Seconds to launch a generated kernel, a library kernel, and one matmul of a batch."""
+    overlaps: bool
+    """Arithmetic hides memory traffic, rather than adding to it."""
+
+    def matmul_seconds(self, shape: Matmul, dtype: torch.dtype) -> float:
+        outer, summed = self.half_rate_at
+        padded = shape.m * shape.n * shape.k
+        padded += outer * shape.k * (shape.m + shape.n) // 2 + summed * shape.m * shape.n
+        return shape.batch * (
+            2 * padded / self.flops.get(dtype.itemsize, self.flops[4]) + self.batch_item
+        )
+
+    def traffic_seconds(self, size: float) -> float:
+        cached = min(size, self.cache_bytes)
+        return cached / self.cache_bandwidth + (size - cached) / self.memory_bandwidth
+
+    def seconds(self, work: Work, dtype: torch.dtype) -> float:
+        compute = work.operations / self.operations
+        compute += sum(self.matmul_seconds(shape, dtype) for shape in work.matmuls)
+        traffic = self.traffic_seconds(work.read) + self.traffic_seconds(work.written)
+        busy = max(compute, traffic) if self.overlaps else compute + traffic
+        return busy + work.loops * self.loop + work.calls * self.call
+
+
+CPU = Machine(
+    flops={2: 4e10, 4: 9e10, 8: 4.5e10},
+    half_rate_at=(12, 6),
+    operations=2.5e10,
+    cache_bandwidth=4e10,
+    memory_bandwidth=8e9,
+    cache_bytes=8e6,
+    loop=1e-6,
+    call=6e-6,
+    batch_item=1.5e-7,
+    overlaps=False,
+)
+"""One AVX2 core."""
+
+GPU = Machine(
+    flops={2: 6e14, 4: 5e13, 8: 4e13},
+    half_rate_at=(64, 32),
+    operations=2e13,
+    cache_bandwidth=5e12,
+    memory_bandwidth=2.6e12,
+    cache_bytes=2e7,
+    loop=4e-6,
+    call=6e-6,
+    batch_item=2e-9,
+    overlaps=True,
+)
+"""A data-centre GPU, from published peak rates. Not calibrated against a clock."""
+
+
+def machine(device: torch.device) -> Machine:
+    return CPU if device.type == "cpu" else GPU
+
+
+def analytic(term: Term) -> float:
+    dtype = (term.operands[0] if term.op.library else term).dtype or torch.float32
+    return machine(term.device).seconds(term.op.work(term), dtype)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What a user's cost model is asked to price."""
+
+    name: str
+    """Such as "contract", "fused_attention", "softmax", "concat", "view" or "tanh"."""
+    dtype: torch.dtype | None
+    device: torch.device
+    flops: float
+    bytes: float
+    kernels: float
+    seconds: float
+    """The built-in estimate."""
+
+
+def describe(term: Term) -> Operation:
+    work = term.op.work(term)
+    traffic, kernels = work.read + work.written, work.loops + work.calls
+    return Operation(
+        term.op.name, term.dtype, term.device, work.flops, traffic, kernels, analytic(term)
+    )
+
+
+def custom(price: Callable[[Operation], float]) -> CostModel:
+    def cost(term: Term) -> float:
+        operation = describe(term)
+        seconds = price(operation)
+        if not isinstance(seconds, int | float) or not 0 <= seconds < float("inf"):
+            raise ValueError(
+                f"the cost model gave {seconds!r} for {operation.name}: "
+                "a cost must be a finite number of at least 0"
+            )
+        return seconds
+
+    return cost

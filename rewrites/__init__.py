@@ -1,0 +1,1 @@
+"""The term language, its facts, and the rules. docs/architecture.md is the tour."""

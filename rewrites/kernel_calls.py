@@ -1,0 +1,205 @@
+"""The ways to run one attention on the fused kernel: which axes are its rows, heads and batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.axes import Axes, Axis, among, extent, leaves, union, without
+from eqsat_fx.rewrites.indexed import Indexed
+from eqsat_fx.rewrites.masks import Masking, maskings, with_share
+from eqsat_fx.rewrites.operators.attention import Parts
+from eqsat_fx.rewrites.operators.constants import Pick
+from eqsat_fx.rewrites.operators.fused import FusedAttention, FusedAttentionBackward
+from eqsat_fx.rewrites.operators.masked_rows import MaskedRows
+from eqsat_fx.rewrites.operators.pointwise import add, cast, mul, where
+from eqsat_fx.rewrites.refusal import Refusal, require
+from eqsat_fx.rewrites.sizes import Shape, at_most, hint
+from eqsat_fx.rewrites.term import Term
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """The axes of each dimension of the kernel. Its query heads are `heads` times `group`."""
+
+    batch: Axes
+    heads: Axes
+    group: Axes
+    rows: Axes
+    keys: Axes
+    depth: Axes
+    values: Axes
+
+    def of_queries(self, last: Axes) -> list[Axes]:
+        return [self.batch, [*self.heads, *self.group], self.rows, last]
+
+    def of_keys(self, last: Axes) -> list[Axes]:
+        return [self.batch, self.heads, self.keys, last]
+
+    def of_mask(self, mask: Indexed, last: Axes) -> list[Axes]:
+        """A mask stays of size 1 in each dimension along which it does not vary."""
+        return [
+            *(axes if mask.varies_along(axes) else [] for axes in self.of_queries([])[:3]),
+            last,
+        ]
+
+    def of_operands(self) -> list[list[Axes]]:
+        return [self.of_queries(self.depth), self.of_keys(self.depth), self.of_keys(self.values)]
+
+
+def _flat(dims: Sequence[Axes]) -> list[Axis]:
+    return leaves([axis for axes in dims for axis in axes])
+
+
+def _placed(
+    pairs: Sequence[tuple[Indexed, Sequence[Axes]]],
+) -> tuple[tuple[Shape, ...], list[Term]]:
+    shapes = tuple(tuple(map(extent, dims)) for _, dims in pairs)
+    return shapes, [x.arranged(_flat(dims)) for x, dims in pairs]
+
+
+def _zeroed(x: Indexed, live: Indexed | None) -> Indexed:
+    return x if live is None else where(live, x, 0)
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    parts: Parts
+    dims: Dimensions
+    masking: Masking
+
+    def operands(self) -> list[tuple[Indexed, Sequence[Axes]]]:
+        parts, masking = self.parts, self.masking
+        tensors = (
+            _zeroed(parts.q, masking.live_queries),
+            _zeroed(parts.k, masking.live_keys),
+            parts.v,
+        )
+        pairs: list[tuple[Indexed, Sequence[Axes]]] = list(
+            zip(tensors, self.dims.of_operands(), strict=True)
+        )
+        if (mask := masking.mask) is not None:
+            takes_float = mask.term.device.type == "cpu" and parts.q.dtype in _HALF
+            mask = cast(
+                mask,
+                torch.float32 if takes_float and mask.dtype != parts.q.dtype else parts.q.dtype,
+            )
+            pairs.append((mask, self.dims.of_mask(mask, self.dims.keys)))
+        return pairs
+
+    def forward(self) -> Term:
+        (shapes, terms), recipe = _placed(self.operands()), self.parts.recipe
+        op = FusedAttention(shapes, recipe.scale, self.masking.causal, recipe.dropout, recipe.draw)
+        return Term(op, terms)
+
+    def result(self) -> Indexed:
+        masking, axes = self.masking, _flat(self.dims.of_queries(self.dims.values))
+        out = Indexed(Term(Pick(0, extent(axes), self.parts.q.dtype), [self.forward()]), axes)
+        if masking.gradient_share and out.term.requires_grad:
+            out = with_share(out, masking.gradient_share)
+        if masking.recomputed:
+            out = where(
+                masking.recomputed, Indexed(self._masked_rows(masking.recomputed), axes), out
+            )
+        return add(out, masking.poison) if masking.poison else out
+
+    def _masked_rows(self, flags: Indexed) -> Term:
+        parts, dims = self.parts, self.dims
+        pairs = list(zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True))
+        pairs += [
+            (x, dims.of_mask(x, dims.keys if x.axes else [])) for x in (parts.bias, parts.keep)
+        ]
+        shapes, terms = _placed([*pairs, (flags, dims.of_mask(flags, []))])
+        return Term(MaskedRows(shapes, parts.recipe.scale), terms)
+
+    def gradients(self, incoming: Indexed) -> list[Indexed]:
+        """Those of q, k and v, by the kernel's own backward."""
+        parts, dims, masking = self.parts, self.dims, self.masking
+        require(
+            parts.q.term.device.type == "cpu", "only the CPU kernel's backward is called directly"
+        )
+        layouts = [_flat(layout) for layout in dims.of_operands()]
+        tensors = parts.q, parts.k, parts.v
+        require(
+            all(x.spans(axes) for x, axes in zip(tensors, layouts, strict=True)),
+            "an operand is broadcast",
+        )
+        incoming = mul(incoming, masking.gradient_share) if masking.gradient_share else incoming
+        forward = self.forward()
+        operands = [
+            incoming.arranged(_flat(dims.of_queries(dims.values))),
+            forward,
+            *forward.operands,
+        ]
+        backward = Term(FusedAttentionBackward(forward.op), operands)
+        dq, dk, dv = (
+            Indexed(Term(Pick(i, extent(axes), parts.q.dtype), [backward]), axes)
+            for i, axes in enumerate(layouts)
+        )
+        return [_zeroed(dq, masking.live_queries), _zeroed(dk, masking.live_keys), dv]
+
+
+def kernel_calls(parts: Parts) -> list[KernelCall]:
+    """Every call that is correct and worth pricing. Refuses if there is none."""
+    scores = without(union(*(x.axes for x in parts.operands[:4])), parts.coupled)
+    values = without(parts.v.axes, [*scores, *parts.keys])
+    shared = among(scores, [*parts.k.axes, *parts.v.axes])
+    queries = without(scores, shared)
+    _require_kernel(parts, values)
+    longest = sorted(queries, key=lambda axis: -hint(axis.size))[:2] if len(queries) > 1 else []
+    calls, refusal = [], None
+    for rows in [queries, *([axis] for axis in longest)]:
+        try:
+            for masking in maskings(parts, rows):
+                group = without(queries, rows)
+                rest = rows, parts.keys, parts.depth, values
+                splits = [
+                    Dimensions(shared[:i], shared[i:], group, *rest) for i in range(len(shared) + 1)
+                ]
+                dims = min(splits, key=lambda dims: _copied(parts, masking, dims))
+                calls.append(KernelCall(parts, _for_device(parts, masking, dims), masking))
+        except Refusal as reason:
+            refusal = reason
+    if refusal and not calls:
+        raise refusal
+    return calls
+
+
+def _require_kernel(parts: Parts, values: Axes) -> None:
+    recipe, device, dtype = parts.recipe, parts.q.term.device.type, parts.q.dtype
+    depth, width = extent(parts.depth), extent(values)
+    require(recipe.cap is None, "the fused kernel cannot cap scores")
+    require(device in ("cpu", "cuda"), f"there is no fused kernel for {device}")
+    if device == "cpu":
+        require(not recipe.dropout, "the CPU kernel has no dropout")
+        require(not parts.bias.term.requires_grad, "the CPU kernel gives a bias no gradient")
+        require(at_most(depth, width) or at_most(width, depth), "the head sizes cannot be compared")
+        return
+    require(dtype != torch.float64, "no CUDA kernel takes float64")
+    aligned = all(type(size) is int and size * dtype.itemsize % 16 == 0 for size in (depth, width))
+    require(aligned, "the head size is not a multiple of 16 bytes")
+    require(not setting.current().has_backward or not recipe.dropout, "the backward needs the mask")
+
+
+def _for_device(parts: Parts, masking: Masking, dims: Dimensions) -> Dimensions:
+    """On CUDA only the flash kernel shares key heads, and it takes no mask and no float32."""
+    flash = (
+        parts.q.dtype in _HALF
+        and masking.mask is None
+        and extent(dims.depth) == extent(dims.values)
+    )
+    if parts.q.term.device.type == "cpu" or (flash and extent(dims.depth) <= 256):
+        return dims
+    return Dimensions(
+        dims.batch, [*dims.heads, *dims.group], [], dims.rows, dims.keys, dims.depth, dims.values
+    )
+
+
+def _copied(parts: Parts, masking: Masking, dims: Dimensions) -> tuple[float, int]:
+    pairs = list(zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True))
+    if masking.mask is not None:
+        pairs.append((masking.mask, dims.of_mask(masking.mask, dims.keys)))
+    return sum(x.relayout(groups).written for x, groups in pairs), abs(len(dims.batch) - 1)

@@ -1,0 +1,13 @@
+"""The operators of the term language. Each module holds one family's axes, cost and lifting."""
+
+from eqsat_fx.rewrites.operators import (  # noqa: F401
+    attention,
+    constants,
+    contraction,
+    convolution,
+    gather,
+    pointwise,
+    reductions,
+    slices,
+    views,
+)

@@ -1,0 +1,138 @@
+"""torch's fused attention kernels, on (batch, heads, length, width) operands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+
+from eqsat_fx.rewrites import layout
+from eqsat_fx.rewrites.axes import fresh
+from eqsat_fx.rewrites.indexed import Indexed
+from eqsat_fx.rewrites.sizes import Shape, Size, at_most, hint, normal, runtime
+from eqsat_fx.rewrites.term import Facts, Matmul, Operator, Term, Work
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class FusedAttention(Operator):
+    """Gives the result and, on a CPU, the logsumexp of each row. There may be fewer key heads."""
+
+    library: ClassVar[bool] = True
+    shapes: tuple[Shape, ...]
+    """Of q, k, v and, if there is one, the added mask."""
+    scale: float
+    causal: bool
+    dropout: float = 0.0
+    draw: object = None
+
+    @property
+    def name(self) -> str:
+        return "fused_attention"
+
+    @property
+    def width(self) -> Size:
+        """The CPU kernel takes one head size, so the narrower operands are padded with zeros."""
+        depth, values = self.shapes[0][3], self.shapes[2][3]
+        return depth if at_most(values, depth) else values
+
+    def facts(self, operands: Sequence[Term]) -> Facts:
+        return self.derived(operands, 1)._replace(dtype=None)
+
+    def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if tensors[0].device.type != "cpu":
+            return (
+                self._on_accelerator(
+                    *map(_unit_stride, map(layout.reshaped, tensors, self.shapes))
+                ),
+            )
+        q, k, v, mask = self.prepared(tensors)
+        kernel = aten._scaled_dot_product_flash_attention_for_cpu
+        out, logsumexp = kernel(q, k, v, 0.0, self.causal, attn_mask=mask, scale=self.scale)
+        return _cropped(out, self.shapes[2][3]), logsumexp
+
+    def prepared(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        shaped = list(map(layout.reshaped, tensors, self.shapes))
+        return [
+            *(_padded(x, self.width) for x in shaped[:3]),
+            _unit_stride(shaped[3]) if shaped[3:] else None,
+        ]
+
+    def _on_accelerator(self, q: Any, k: Any, v: Any, mask: Any = None) -> torch.Tensor:
+        grouped = self.shapes[0][1] != self.shapes[1][1]
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, self.dropout, self.causal, scale=self.scale, enable_gqa=grouped
+        )
+
+    def work(self, term: Term) -> Work:
+        return self.work_on(term.operands, term.requires_grad)
+
+    def work_on(self, operands: Sequence[Term], with_backward: bool) -> Work:
+        work = self.passes(operands, 1, 1)
+        for x, shape in zip(operands, self.shapes, strict=False):
+            dims = fresh(shape)
+            work += Indexed(x, dims).relayout([[axis] for axis in dims])
+        if self.shapes[0][3] != self.shapes[2][3]:
+            work += Work(read=operands[2].nbytes, written=operands[2].nbytes, loops=1)
+        return work + self.passes(operands, 3, 2) if with_backward else work
+
+    def passes(self, operands: Sequence[Term], deep: int, wide: int) -> Work:
+        """So many products of each orientation, with the scores kept in cache."""
+        batch, heads, rows, _ = map(hint, self.shapes[0])
+        keys, width = hint(self.shapes[1][2]), hint(self.width)
+        if self.causal:
+            keys = min(keys, rows // 2 + 128)
+        count = batch * heads
+        matmuls = (Matmul(count, rows, keys, width),) * deep + (
+            Matmul(count, rows, width, keys),
+        ) * wide
+        steps = 10 + 2 * (len(self.shapes) > 3) - self.causal
+        size = sum(x.nbytes for x in operands[: len(self.shapes)])
+        return Work(matmuls, count * rows * keys * steps, size, operands[0].nbytes * wide, calls=1)
+
+
+@dataclass(frozen=True)
+class FusedAttentionBackward(Operator):
+    """From the gradient, the forward kernel's results and its operands: the gradients of q, k, v."""
+
+    library: ClassVar[bool] = True
+    forward: FusedAttention
+
+    @property
+    def name(self) -> str:
+        return "fused_attention_backward"
+
+    def facts(self, operands: Sequence[Term]) -> Facts:
+        return self.derived(operands, 1)._replace(dtype=None)
+
+    def run(self, gradient: torch.Tensor, results: Any, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        op, (out, logsumexp) = self.forward, results
+        q, k, v, mask = op.prepared(tensors)
+        gradient = _padded(
+            layout.reshaped(gradient, (*op.shapes[0][:3], op.shapes[2][3])), op.width
+        )
+        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *(gradient, q, k, v, _padded(out, op.width), logsumexp, 0.0, op.causal),
+            attn_mask=mask,
+            scale=op.scale,
+        )
+        return tuple(_cropped(x, shape[3]) for x, shape in zip(gradients, op.shapes, strict=False))
+
+    def work(self, term: Term) -> Work:
+        return self.forward.passes(term.operands[2:], 3, 2)
+
+
+def _unit_stride(x: torch.Tensor) -> torch.Tensor:
+    """The raw CPU kernel reads the last dimension with stride 1, whatever its stride is."""
+    return x if normal(x.stride(-1)) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _padded(x: torch.Tensor, width: Size) -> torch.Tensor:
+    missing = normal(width - normal(x.size(-1)))
+    return _unit_stride(x if missing == 0 else F.pad(x, (0, runtime(missing))))
+
+
+def _cropped(x: torch.Tensor, width: Size) -> torch.Tensor:
+    return x if normal(x.size(-1)) == width else aten.slice.Tensor(x, -1, 0, runtime(width))

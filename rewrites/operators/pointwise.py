@@ -1,0 +1,277 @@
+"""Every elementwise operator, as one family."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, ClassVar
+
+import sympy
+import torch
+from torch._inductor import inductor_prims
+
+from eqsat_fx.rewrites import layout, setting
+from eqsat_fx.rewrites.axes import Axis, extent, fresh, union
+from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, Opened, source
+from eqsat_fx.rewrites.lifting import Call, Shaped, lifts, unchanged
+from eqsat_fx.rewrites.operators.constants import constant, number, positions
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.sizes import hint, runtime
+from eqsat_fx.rewrites.term import Facts, Term, Work
+
+aten, prims = torch.ops.aten, torch.ops.prims
+CAST = aten._to_copy.default
+SLOT = ...
+"""Marks the place of an operand among the arguments."""
+
+_NAMES = {
+    "_to_copy": "cast",
+    "logical_not": "not",
+    "logical_and": "and",
+    "logical_or": "or",
+}
+_SLOW = {"exp": 8, "tanh": 24, "erf": 16, "gelu": 24, "sigmoid": 10, "silu": 10, "log": 12}
+_SLOW |= {"elu": 12, "expm1": 12, "sin": 16, "cos": 16, "pow": 3, "div": 3, "sqrt": 4, "rsqrt": 4}
+
+
+@dataclass(frozen=True)
+class Pointwise(Labelled):
+    fusible: ClassVar[bool] = True
+    target: Any
+    arguments: tuple[Any, ...] = field(compare=False)
+    keywords: tuple[tuple[str, Any], ...] = field(compare=False)
+    spelling: str
+    """The arguments and keywords as text, which tells 1 from 1.0 and 0.0 from -0.0."""
+    dtype: torch.dtype
+    weak: tuple[int, ...]
+    """Operands that must stay 0-dimensional, because they would otherwise change the dtype."""
+
+    @property
+    def name(self) -> str:
+        name = self.target.overloadpacket.__name__
+        if name == "div" and self.keywords:
+            return "rounded_div"
+        return _NAMES.get(name, name)
+
+    def facts(self, operands: Sequence[Term]) -> Facts:
+        facts = self.derived(operands, self.signature.numel, self.dtype)
+        return facts._replace(requires_grad=False) if self.name == "detach" else facts
+
+    def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
+        operands = [x.resolved() for x in operands]
+        require(not any(operands[i].axes for i in self.weak), "a 0-dimensional operand would grow")
+        largest = sorted(operands, key=lambda x: -hint(extent(x.axes)))
+        return self.built(operands, union(*(x.axes for x in largest)))
+
+    def filled(self, operands: Sequence[Any]) -> list[Any]:
+        remaining = iter(operands)
+        return [next(remaining) if value is SLOT else value for value in self.arguments]
+
+    def run(self, *tensors: Any) -> torch.Tensor:
+        axes, result, _ = self.fitted(tensors)
+        dims = [[axis] for axis in result] or [[]]
+        operands = [
+            layout.grouped(x, axes[i], [] if i in self.weak else dims)
+            if isinstance(x, torch.Tensor)
+            else x
+            for i, x in enumerate(tensors)
+        ]
+        values = [runtime(x) if isinstance(x, sympy.Expr) else x for x in self.filled(operands)]
+        return self.target(*values, **dict(self.keywords))
+
+    def work(self, term: Term) -> Work:
+        if self.name == "detach":
+            return Work()
+        work = Work(operations=hint(term.numel) * _SLOW.get(self.name, 1)) + loop(term)
+        return work + work if term.requires_grad else work
+
+
+def loop(term: Term) -> Work:
+    """The traffic of a fusible term. The first in a chain pays for the kernel and its result."""
+    sources = [source(x) for x in term.operands]
+    fused = [x for x in sources if x.op.fusible and x.operands and x.numel == term.numel]
+    read = sum(x.nbytes for x in sources if x not in fused)
+    return Work(read=read) if fused else Work(read=read, written=term.nbytes, loops=1)
+
+
+def arguments(opened: Opened) -> list[Any]:
+    """The arguments of an opened pointwise term: its operands, and numbers."""
+    return opened.op.filled(opened.operands)
+
+
+def _operator(
+    target: Any, values: Sequence[Any], keywords: Any, dtype: Any, weak: Any
+) -> Pointwise:
+    slots = tuple(SLOT if isinstance(value, Indexed) else value for value in values)
+    pairs = tuple(sorted(keywords.items()))
+    return Pointwise(UNSIGNED, target, slots, pairs, repr((slots, pairs)), dtype, tuple(weak))
+
+
+def pointwise(target: Any, *values: Any, result: Any = None, **keywords: Any) -> Indexed:
+    """`target(*values)`, of dtype `result` or that of the first tensor.
+
+    Tensors must agree in dtype, but for a condition and for single elements, which promote weakly.
+    """
+    operands = [value for value in values if isinstance(value, Indexed)]
+    lead = operands[target is aten.where.self]
+    weak = [
+        i
+        for i, x in enumerate(operands)
+        if not x.axes and (x.dtype, x.term.device) != (lead.dtype, lead.term.device)
+    ]
+    return _operator(target, values, keywords, result or lead.dtype, weak).apply(operands, [], [])
+
+
+def cast(x: Indexed, dtype: torch.dtype) -> Indexed:
+    if x.dtype == dtype:
+        return x
+    if (value := number(x)) is not None and value == 0:
+        return constant(value, dtype, x.term.device)
+    return pointwise(CAST, x, result=dtype, dtype=dtype)
+
+
+def add(a: Indexed, b: Any) -> Indexed:
+    return pointwise(aten.add.Tensor, a, b)
+
+
+def mul(a: Indexed, b: Any) -> Indexed:
+    return a if number(b) == 1 else pointwise(aten.mul.Tensor, a, b)
+
+
+def div(a: Indexed, b: Any) -> Indexed:
+    return pointwise(aten.div.Tensor, a, b)
+
+
+def compare(name: str, a: Indexed, b: Any) -> Indexed:
+    packet = getattr(aten, name)
+    return pointwise(
+        packet.Tensor if isinstance(b, Indexed) else packet.Scalar, a, b, result=torch.bool
+    )
+
+
+def negation(x: Indexed) -> Indexed:
+    return pointwise(aten.logical_not.default, x)
+
+
+def conjunction(a: Indexed, b: Indexed) -> Indexed:
+    return b if number(a) is True else pointwise(aten.logical_and.default, a, b)
+
+
+def where(condition: Indexed, a: Indexed, b: Any) -> Indexed:
+    if not isinstance(b, Indexed):
+        b = constant(b, a.dtype, a.term.device)
+    return pointwise(aten.where.self, condition, a, b)
+
+
+def detach(x: Indexed) -> Indexed:
+    return pointwise(aten.detach.default, x)
+
+
+@cache
+def is_pointwise(target: Any) -> bool:
+    schema = target._schema
+    return (
+        target.namespace in ("aten", "prims")
+        and torch.Tag.pointwise in target.tags
+        and torch.Tag.nondeterministic_seeded not in target.tags
+        and not schema.is_mutable
+        and [str(result.type) for result in schema.returns] == ["Tensor"]
+    )
+
+
+_CANONICAL = {
+    aten.add.Scalar: aten.add.Tensor,
+    aten.sub.Scalar: aten.sub.Tensor,
+    aten.mul.Scalar: aten.mul.Tensor,
+    aten.div.Scalar: aten.div.Tensor,
+    aten.true_divide.Tensor: aten.div.Tensor,
+}
+_LOGICAL = {
+    aten.bitwise_not.default: aten.logical_not.default,
+    aten.bitwise_and.Tensor: aten.logical_and.default,
+    aten.bitwise_or.Tensor: aten.logical_or.default,
+}
+
+
+def _as_written(call: Call, target: Any, given: Sequence[Any], **keywords: Any) -> Term:
+    require(
+        not any(isinstance(x, Shaped | list) for x in keywords.values()), "a keyword is a tensor"
+    )
+    dims = fresh(call.shape)
+    values = [x.aligned(dims) if isinstance(x, Shaped) else x for x in given]
+    tensors = [x for x in given if isinstance(x, Shaped)]
+    require(any(x.term.dtype for x in tensors), "no argument is a tensor")
+    kinds = {(x.term.dtype, x.term.device) for x in tensors[target is aten.where.self :]}
+    mixed = len(kinds | {(tensors[-1].term.dtype, call.device)}) > 1
+    weak = [i for i, x in enumerate(tensors) if mixed and not x.shape]
+    operands = [value for value in values if isinstance(value, Indexed)]
+    return _operator(target, values, keywords, call.dtype, weak).built(operands, dims).term
+
+
+def lift_pointwise(call: Call, *values: Any, **keywords: Any) -> Term:
+    """The lifter of every operator that `is_pointwise` and has no other."""
+    target = _CANONICAL.get(call.target, call.target)
+    if call.dtype == torch.bool:
+        target = _LOGICAL.get(target, target)
+    if "rounding_mode" in keywords and keywords["rounding_mode"] is None:
+        target, keywords = aten.div.Tensor, {}
+    return _as_written(call, target, values, **keywords)
+
+
+@lifts(aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar)
+def _add(call: Call, a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Term:
+    target = _CANONICAL.get(call.target, call.target)
+    if factor * alpha != 1:
+        require(isinstance(b, Shaped) and b.term.dtype == call.dtype, "the operand is promoted")
+        require(call.dtype in (torch.float32, torch.float64), "a product would round too early")
+        b = Shaped(
+            _as_written(call._replace(shape=b.shape), aten.mul.Tensor, [b, factor * alpha]), b.shape
+        )
+    return _as_written(call, target, [a, b])
+
+
+@lifts(CAST, prims.convert_element_type.default, exact=True)
+def _cast(call: Call, x: Shaped, *_: Any, pin_memory: Any = None, **__: Any) -> Term:
+    require(call.device == x.term.device and not pin_memory, "it moves the tensor")
+    if call.dtype == x.term.dtype:
+        return unchanged(x)
+    require(setting.current().rounding, "it computes")
+    return _as_written(call, CAST, [x], dtype=call.dtype)
+
+
+@lifts(aten.detach.default, exact=True)
+def _detach(call: Call, x: Shaped) -> Term:
+    if setting.current().differentiable:
+        return _as_written(call, call.target, [x])
+    return unchanged(x)
+
+
+@lifts(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def _masked_fill(call: Call, x: Shaped, mask: Shaped, value: Any) -> Term:
+    if isinstance(value, Shaped) and number(Indexed(value.term)) is not None:
+        value = number(Indexed(value.term))
+    if isinstance(value, Shaped):
+        require(value.term.device == call.device, "the value is on another device")
+        fill = cast(Indexed(value.term), call.dtype)
+    else:
+        require(number(value) is not None, "the value is symbolic")
+        fill = constant(value, call.dtype, call.device)
+    return _as_written(call, aten.where.self, [mask, Shaped(fill.term, ()), x])
+
+
+@lifts(aten.tril.default, aten.triu.default)
+def _triangle(call: Call, x: Shaped, diagonal: Any) -> Term:
+    value, dims = x.indexed()
+    rows, columns = (positions([axis], call.device) for axis in dims[-2:])
+    inside = compare(
+        "le" if call.target is aten.tril.default else "ge", columns, add(rows, diagonal)
+    )
+    return where(inside, value, 0).arranged(dims)
+
+
+@lifts(inductor_prims.fma)
+def _fma(call: Call, a: Any, b: Any, c: Any) -> Term:
+    require(
+        all(isinstance(x, Shaped) and x.term.dtype == call.dtype for x in (a, b, c)), "promotion"
+    )
+    dims = fresh(call.shape)
+    return add(mul(a.aligned(dims), b.aligned(dims)), c.aligned(dims)).arranged(dims)

@@ -1,0 +1,85 @@
+"""ATen operators that are a `View`: they reorder or repeat elements, or do nothing at all."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from eqsat_fx.rewrites.axes import Axis, fresh
+from eqsat_fx.rewrites.lifting import Call, Shaped, lifts, unchanged, viewed
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.sizes import Size
+from eqsat_fx.rewrites.term import Term
+
+aten = torch.ops.aten
+
+
+@lifts(
+    aten.view.default,
+    aten.reshape.default,
+    aten._unsafe_view.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+    aten.clone.default,
+    aten.alias.default,
+    exact=True,
+)
+def _reshape(call: Call, x: Shaped, *_: Any, **__: Any) -> Term:
+    return unchanged(x)
+
+
+@lifts(aten.view.dtype, exact=True)
+def _reinterpret(call: Call, x: Shaped, dtype: torch.dtype) -> Term:
+    require(dtype == x.term.dtype and not x.term.requires_grad, "it reinterprets or detaches")
+    return unchanged(x)
+
+
+@lifts(aten.constant_pad_nd.default, exact=True)
+def _pad(call: Call, x: Shaped, pad: Sequence[Size], value: Any) -> Term:
+    require(all(size == 0 for size in pad), "it pads")
+    return unchanged(x)
+
+
+@lifts(aten.permute.default, exact=True)
+def _permute(call: Call, x: Shaped, order: Sequence[int]) -> Term:
+    value, dims = x.indexed()
+    return viewed(value, [dims[i] for i in order])
+
+
+@lifts(aten.transpose.int, aten.t.default, exact=True)
+def _transpose(call: Call, x: Shaped, a: int = 0, b: int = -1) -> Term:
+    order = list(range(len(x.shape)))
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return _permute(call, x, order)
+
+
+@lifts(aten.expand.default, exact=True)
+def _expand(call: Call, x: Shaped, *_: Any, **__: Any) -> Term:
+    dims = fresh(call.shape)
+    return viewed(x.aligned(dims), dims)
+
+
+@lifts(aten.repeat.default, exact=True)
+def _repeat(call: Call, x: Shaped, repeats: Sequence[Size]) -> Term:
+    value, dims = Shaped(x.term, (1,) * (len(repeats) - len(x.shape)) + x.shape).indexed()
+    pairs = zip(fresh(repeats), dims, strict=True)
+    return viewed(value, [axis for pair in pairs for axis in pair])
+
+
+@lifts(
+    aten.upsample_nearest1d.default,
+    aten.upsample_nearest2d.default,
+    aten.upsample_nearest3d.default,
+)
+def _upsample(call: Call, x: Shaped, size: Sequence[Size], *scales: float | None) -> Term:
+    """A power of two is a broadcast. Other factors round their source index in floating point."""
+    value, dims = x.indexed()
+    axes = dims[:2]
+    for axis, after, scale in zip(dims[2:], size, scales, strict=True):
+        factors = [n for n in (1, 2, 4, 8, 16, 32) if after == n * axis.size and scale in (None, n)]
+        require(factors, "the factor is not a power of two")
+        axes += [axis, Axis(factors[0])]
+    return viewed(value, axes)

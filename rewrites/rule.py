@@ -1,0 +1,82 @@
+"""How a rule is declared. The catalogue, the report and the soundness test all read this."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from eqsat_fx.rewrites.language import Pattern, as_pattern
+from eqsat_fx.rewrites.term import Term
+
+Equalities = Iterable[tuple[Term, Term]]
+"""What a rule yields when it has more to say than one term for the root of its pattern."""
+
+
+class Example:
+    """A function that the rule fires on, and the shape of each of its float arguments."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *shapes: Sequence[int],
+        graph: Literal["forward", "joint", "decomposed joint"] = "forward",
+        frozen: Sequence[int] = (),
+        device: str = "cpu",
+    ) -> None:
+        self.function = function
+        self.shapes = shapes
+        self.graph = graph
+        self.frozen = frozen
+        """The positions of the arguments that are frozen weights."""
+        self.device = device
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    family: str
+    phase: str
+    law: str
+    example: Example
+    patterns: tuple[Pattern, ...]
+    apply: Callable[..., Any]
+    """Takes the matched terms in preorder. Gives a term equal to the first, or `Equalities`, or
+    raises `Refusal`."""
+    exact: bool = False
+    """Only moves data, so the result is bit-identical."""
+    keeps_gradients: bool = True
+    replaces: bool = False
+    """The result is a normal form, which takes the place of the matched term."""
+    together: Callable[..., Hashable] | None = None
+    """Groups matches by a key, and hands `apply` each group as one list: an n-ary step."""
+    facts: Callable[[], Iterable[Any]] | None = None
+    """Yields the egglog rules that derive the relations which the patterns are `given`."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """Declares the rules of one module."""
+
+    name: str
+    phase: str
+    exact: bool = False
+
+    def __call__(
+        self, *patterns: Any, law: str, example: Example, **traits: Any
+    ) -> Callable[[Callable[..., Any]], Rule]:
+        def declare(apply: Callable[..., Any]) -> Rule:
+            return Rule(
+                name=apply.__name__,
+                family=self.name,
+                law=law,
+                example=example,
+                patterns=tuple(map(as_pattern, patterns)),
+                apply=apply,
+                **{"phase": self.phase, "exact": self.exact, **traits},
+            )
+
+        return declare
+
+
+def by_root(root: Term, *_: Term) -> Hashable:
+    """For `together`: one step for all the operands of an n-ary term."""
+    return root.number

@@ -1,0 +1,310 @@
+"""Laws of contractions over the reals.
+
+Each is offered only where a count of FLOPs or elements says that it can win, which keeps the
+e-graph small. Whether it does win is the cost model's decision.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from eqsat_fx.rewrites.axes import (
+    Axes,
+    among,
+    are_distinct,
+    extent,
+    leaves,
+    same_set,
+    unify,
+    union,
+    without,
+)
+from eqsat_fx.rewrites.indexed import Indexed, Opened, Structured, opened, source
+from eqsat_fx.rewrites.language import Same, named
+from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
+from eqsat_fx.rewrites.operators.gather import Gather, Reached
+from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul, pointwise, where
+from eqsat_fx.rewrites.operators.reductions import total
+from eqsat_fx.rewrites.operators.slices import Concat, sliced
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.rule import Equalities, Example, Family
+from eqsat_fx.rewrites.sizes import hint
+from eqsat_fx.rewrites.term import Term
+
+rule = Family("algebra", phase="algebra")
+SUM_OR_MEAN = named("sum", "mean")
+MAX_PIECES = 16
+
+
+def _size(axes: Axes) -> int:
+    return hint(extent(leaves(axes)))
+
+
+def _sides(product: Term, member: Term) -> tuple[Opened, Opened, Indexed]:
+    """A contraction, the operand `member` opened, and the other operand."""
+    f = opened(product)
+    i = f.position(member)
+    return f, f.operands[i].open(member), f.operands[1 - i]
+
+
+def _uniform(f: Opened) -> list[Any]:
+    """The arguments of a pointwise term in which nothing is promoted."""
+    require(all(x.dtype in (f.op.dtype, None) for x in f.operands), "an operand is promoted")
+    require(
+        len({x.term.device for x in f.operands if x.dtype}) == 1, "an operand is on another device"
+    )
+    return arguments(f)
+
+
+def _regrouped(x: Indexed, y: Indexed, z: Indexed, over: Axes) -> Indexed:
+    return contract(x, contract(y, z, without(over, x.axes)), among(over, x.axes))
+
+
+def _better_orders(inner: Opened, c: Indexed, over: Axes) -> Iterator[tuple[Indexed, Indexed]]:
+    """Each (x, y) for which x.(y.c) does less than (x.y).c."""
+    a, b = inner.operands
+    written = flops(a, b) + 2 * _size(union(inner.result, c.axes))
+    for x, y in ((a, b), (b, a)):
+        first = without(union(y.axes, c.axes), without(over, x.axes))
+        folds = y.term.facts.frozen and c.term.facts.frozen
+        if flops(y, c) * (not folds) + 2 * _size(union(x.axes, first)) < written:
+            yield x, y
+
+
+@rule(
+    Contract.using(Contract),
+    law="(a @ b) @ c = a @ (b @ c)",
+    example=Example(lambda a, b, c: a @ b @ c, (9, 2), (2, 9), (9, 2)),
+)
+def reassociate(outer: Term, inner: Term) -> Equalities:
+    f, g, c = _sides(outer, inner)
+    for x, y in _better_orders(g, c, f.coupled):
+        yield outer, _regrouped(x, y, c, [*f.coupled, *g.coupled]).arranged(f.result)
+
+
+def _is_cheap(x: Indexed, c: Indexed, over: Axes, depth: int = 3) -> bool:
+    """True if a law can contract `x` with `c` for less than computing `x` first."""
+    whole, x = _size(x.axes), x.resolved()
+    term = x.term.definition
+    if _size(x.axes) < whole or _expands(term):
+        return True
+    if (
+        not depth
+        or term.op.name not in ("contract", "mul", "div", "add", "sub", "cast")
+        or not x.can_open(term)
+    ):
+        return False
+    f = x.open(term)
+    if isinstance(term.op, Contract):
+        return any(_better_orders(f, c, over))
+    full = [y for y in f.operands if y.spans(f.result)]
+    return not full or any(_is_cheap(y, c, over, depth - 1) for y in full)
+
+
+def _expands(term: Term) -> bool:
+    return isinstance(term.op, Gather) and hint(term.numel) > hint(term.operands[0].numel)
+
+
+@rule(
+    Contract.using(named("mul", "div")),
+    law="(a * s) @ c = (a @ c) * s, or a @ (s * c) where s has the summed axis",
+    example=Example(lambda a, b, c: (2 * (a @ b)) @ c, (9, 2), (2, 9), (9, 2)),
+)
+def move_scale(product: Term, scaled: Term) -> Equalities:
+    f, g, c = _sides(product, scaled)
+    values, scale = _uniform(g), div if scaled.op.name == "div" else mul
+    for a, s in [values, values[::-1]][: 1 if scale is div else 2]:
+        if not isinstance(a, Indexed) or a.dtype is None:
+            continue
+        axes = s.axes if isinstance(s, Indexed) else []
+        enables = _is_cheap(a, c, f.coupled) or not a.spans(g.result)
+        if not among(axes, f.coupled):
+            if enables or 4 * _size(f.result) <= _size(g.result):
+                yield product, scale(contract(a, c, f.coupled), s).arranged(f.result)
+        elif enables or c.spans(axes):
+            folds = c.term.facts.frozen and s.term.facts.frozen
+            if (
+                folds
+                or (enables and _size(union(c.axes, axes)) <= _size(g.result))
+                or 4 * _size(c.axes) <= _size(g.result)
+            ):
+                yield product, contract(a, scale(c, s), f.coupled).arranged(f.result)
+
+
+@rule(
+    Contract.using(named("add", "sub")),
+    law="(a + b) @ c = a @ c + b @ c",
+    example=Example(lambda x, w, a, b: x @ (w + a @ b), (2, 9), (9, 9), (9, 2), (2, 9)),
+)
+def distribute(product: Term, addition: Term) -> Term:
+    f, g, c = _sides(product, addition)
+    addends = _uniform(g)
+    require(all(isinstance(x, Indexed) and x.dtype for x in addends), "an addend is a number")
+    full = [x for x in addends if x.spans(g.result)]
+    require(
+        not full or any(_is_cheap(x, c, f.coupled) for x in full), "it would only add a product"
+    )
+    return pointwise(addition.op.target, *(contract(x, c, f.coupled) for x in addends)).arranged(
+        f.result
+    )
+
+
+_SHARED = Same()
+
+
+@rule(
+    named("add", "sub").of(Contract.using(_SHARED), Contract.using(_SHARED)),
+    law="x @ a + x @ b = x @ (a + b)",
+    example=Example(lambda x, a, b: x @ a + x @ b, (9, 4), (4, 3), (4, 3)),
+)
+def factor(addition: Term, left: Term, right: Term) -> Term:
+    f = opened(addition)
+    g, h = (x.open(term) for x, term in zip(_uniform(f), (left, right), strict=True))
+    (shared, *_) = [x for x in left.operands if x in right.operands]
+    i, j = g.position(shared), h.position(shared)
+    unify(g.operands[i].axes, h.operands[j].axes)
+    lined_up = are_distinct([*f.result, *g.coupled]) and same_set(g.coupled, h.coupled)
+    require(lined_up, "the shared operand is read along other axes")
+    both = pointwise(addition.op.target, g.operands[1 - i], h.operands[1 - j])
+    return contract(g.operands[i], both, g.coupled).arranged(f.result)
+
+
+@rule(
+    Contract.using(Concat),
+    law="cat(a, b) @ w = a @ w[:n] + b @ w[n:]",
+    example=Example(lambda u, x, w: torch.cat([u.expand(9, 4), x], 1) @ w, (1, 4), (9, 2), (6, 3)),
+)
+def contract_pieces(product: Term, whole: Term) -> Term:
+    require(len(whole.operands) <= MAX_PIECES, "there are too many pieces")
+    f, g, w = _sides(product, whole)
+    joined = among(g.coupled, g.result)
+    require(not without(joined, f.coupled), "the pieces are not joined along the summed axis")
+    others = without(f.coupled, joined)
+    cheap = any(_is_cheap(x, w, f.coupled) for x in g.operands)
+    require(
+        cheap or _size(g.result) >= 2 * len(g.operands) * _size(f.result), "the copy is cheaper"
+    )
+    products, start = [], 0
+    for piece in g.operands:
+        part = among(piece.axes, g.coupled)
+        products.append(contract(piece, sliced(w, joined, start, part), [*part, *others]))
+        start += extent(part)
+    return reduce(add, sorted(products, key=lambda x: _size(x.axes))).arranged(f.result)
+
+
+@rule(
+    named("cast").of(Concat),
+    law="cast(cat(a, b)) = cat(cast(a), cast(b))",
+    example=Example(lambda u, x: torch.cat([u.expand(9, 4), x], 1).double(), (1, 4), (9, 2)),
+)
+def cast_pieces(term: Term, whole: Term) -> Term:
+    smaller = [_expands(source(x)) or source(x).numel != x.numel for x in whole.operands]
+    require(any(smaller), "no piece is a broadcast or a gather")
+    f = opened(term)
+    g = f.operands[0].open(whole)
+    return g.on(f.on([piece]) for piece in g.operands).arranged(f.result)
+
+
+@rule(
+    Structured.using(Gather),
+    law="f(x[index]) = f(x)[index], if f treats that axis independently",
+    example=Example(lambda x, i, w: x[(i > 0).long()] @ w, (2, 4), (9,), (4, 3)),
+)
+def gather_later(term: Term, gather: Term) -> Term:
+    require(_expands(gather), "the gather selects fewer elements than there are")
+    f = opened(term)
+    i = f.position(gather)
+    g = f.operands[i].open(gather)
+    x, *indices = g.operands
+    made = union(*(index.axes for index in indices))
+    others = f.operands[:i] + f.operands[i + 1 :]
+    require(
+        not among(made, f.coupled) and not any(y.varies_along(made) for y in others),
+        "the axis is read",
+    )
+    require(term.op.runnable and not isinstance(term.op, Concat | Gather), "it only moves data")
+    if term.requires_grad and term.op.name != "cast":
+        # Rows that are never gathered get a gradient of 0, and 0 * NaN would spoil a weight's.
+        require(isinstance(term.op, Contract), "an unused row could spoil the gradient")
+        reached = Term(Reached(gather.op.extents), [index.arranged(made) for index in indices])
+        x = where(Indexed(reached, g.coupled), x, 0)
+    inner = f.on([*others[:i], x, *others[i:]], [*without(f.result, made), *g.coupled])
+    return g.on([inner, *indices]).arranged(f.result)
+
+
+def _is_linear_in_a_contraction(term: Term, depth: int = 3) -> bool:
+    term = source(term)
+    if isinstance(term.op, Contract):
+        return True
+    full = [x for x in term.operands if x.numel == term.numel]
+    linear = term.op.name in ("add", "sub", "mul", "div") and depth > 0
+    return linear and any(_is_linear_in_a_contraction(x, depth - 1) for x in full)
+
+
+def _finished(reduction: Term, summed: Indexed, f: Opened) -> Term:
+    return (
+        div(summed, extent(leaves(f.coupled))) if reduction.op.name == "mean" else summed
+    ).arranged(f.result)
+
+
+@rule(
+    SUM_OR_MEAN.of(Contract),
+    law="sum(a @ b, along an axis of a) = sum(a) @ b",
+    example=Example(lambda x, w: F.linear(x, w).mean(0), (9, 4), (3, 4)),
+    phase="recognise",
+)
+def sum_of_contraction(reduction: Term, product: Term) -> Term:
+    require(reduction.op.name == "sum" or reduction.dtype != torch.float16, "the sum may overflow")
+    f = opened(reduction)
+    g = f.operands[0].open(product)
+    return _finished(reduction, contract(*g.operands, over=[*f.coupled, *g.coupled]), f)  # type: ignore[misc]
+
+
+@rule(
+    SUM_OR_MEAN.of(named("add", "sub", "mul", "div")),
+    law="sum(a + b) = sum(a) + sum(b), and sum(a * s) = sum(a) * s",
+    example=Example(lambda x, w, b: F.linear(x, w, b).mean(0), (9, 4), (3, 4), (3,)),
+    phase="recognise",
+)
+def sum_of_linear(reduction: Term, term: Term) -> Term:
+    require(_is_linear_in_a_contraction(term), "no contraction would get smaller")
+    require(
+        reduction.dtype.is_floating_point and reduction.dtype != torch.float16, "it may overflow"
+    )
+    f = opened(reduction)
+    values = _uniform(f.operands[0].open(term))
+    summed = [isinstance(x, Indexed) and x.varies_along(f.coupled) for x in values]
+    if term.op.name in ("add", "sub"):
+        require(all(isinstance(x, Indexed) and x.dtype for x in values), "an addend is a number")
+        summed = [True, True]
+    else:
+        require(
+            summed == [True, False] or (summed == [False, True] and term.op.name == "mul"),
+            "both factors vary",
+        )
+    values = [total(x, f.coupled) if along else x for x, along in zip(values, summed, strict=True)]
+    return _finished(reduction, pointwise(term.op.target, *values, result=term.dtype), f)
+
+
+@rule(
+    SUM_OR_MEAN.of(named("mul")),
+    law="sum(a * b) = a @ b",
+    example=Example(lambda a, b: (a[:, None] * b).sum(-1), (9, 4), (3, 4)),
+    phase="recognise",
+)
+def sum_of_product(reduction: Term, product: Term) -> Term:
+    f = opened(reduction)
+    factors = _uniform(f.operands[0].open(product))
+    require(
+        all(isinstance(x, Indexed) and x.spans(f.coupled) for x in factors), "a factor is a scale"
+    )
+    require(reduction.dtype.is_floating_point and leaves(f.coupled), "it is no float product")
+    require(reduction.op.name == "sum" or reduction.dtype != torch.float16, "the sum may overflow")
+    a, b = factors
+    require(not same_set(a.axes, b.axes), "it is a dot product, which a loop does as well")
+    is_matrix = all(without(x.axes, f.coupled) for x in factors)
+    require(is_matrix or _is_linear_in_a_contraction(product), "a loop does it as well")
+    return _finished(reduction, contract(a, b, f.coupled), f)

@@ -1,0 +1,285 @@
+"""Attention: a softmax between two contractions, along the axis that the second one sums.
+
+Each rule takes one step of the spelling into a `Scores` or `Weights` term, so the steps compose in
+any order. operators/attention.py gives the meaning of those terms.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import egglog
+import torch
+
+from eqsat_fx.rewrites.axes import among, leaves, same_set, without
+from eqsat_fx.rewrites.indexed import Indexed, Opened, opened, source
+from eqsat_fx.rewrites.kernel_calls import kernel_calls
+from eqsat_fx.rewrites.language import EClass, member, named, operand, tagged
+from eqsat_fx.rewrites.operators.attention import (
+    MODERATE,
+    Attention,
+    Dropout,
+    Parts,
+    Scores,
+    Weights,
+)
+from eqsat_fx.rewrites.operators.constants import constant, number
+from eqsat_fx.rewrites.operators.contraction import Contract, contract
+from eqsat_fx.rewrites.operators.pointwise import (
+    add,
+    arguments,
+    cast,
+    conjunction,
+    div,
+    mul,
+    negation,
+    where,
+)
+from eqsat_fx.rewrites.ranges import bounds
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.rule import Equalities, Example, Family
+from eqsat_fx.rewrites.term import Term
+
+rule = Family("attention", phase="recognise")
+feeds_softmax = egglog.relation("feeds_softmax", EClass, egg_fn="feeds_softmax")
+QKV = (2, 5, 4), (2, 6, 4), (2, 6, 4)
+
+
+def _feeds_softmax() -> Iterator[Any]:
+    """Works back from each softmax, so that no other contraction is taken for scores."""
+    n, i = egglog.vars_("n i", egglog.i64)
+    result, x = egglog.vars_("result x", EClass)
+    for name in ("softmax", "safe_softmax"):
+        yield egglog.rule(tagged(n, egglog.String(name)), operand(n, i, x)).then(feeds_softmax(x))
+    for name in ("add", "sub", "mul", "div", "neg", "where", "cast", "tanh"):
+        facts = feeds_softmax(result), member(n, result), tagged(n, egglog.String(name))
+        yield egglog.rule(*facts, operand(n, i, x)).then(feeds_softmax(x))
+
+
+def step(term: Term, stage: Term) -> tuple[Opened, Parts, int, list[Any]]:
+    """A pointwise term on a stage: itself, the stage's parts, the stage's place, and the others."""
+    f = opened(term)
+    require(term.dtype.is_floating_point, "the result is not a float")
+    x = f.operands[f.position(stage)]
+    values = arguments(f)
+    place = next(i for i, value in enumerate(values) if value is x)
+    return f, Parts.of(x.open(stage)), place, values[:place] + values[place + 1 :]
+
+
+def _scores(parts: Parts, f: Opened, dtype: torch.dtype) -> Term:
+    return parts.but(bias=cast(parts.bias, dtype)).staged(Scores, f.result, dtype).term
+
+
+def _masked(parts: Parts, dtype: torch.dtype, **changes: Any) -> Parts:
+    return parts.but(resolution=max(parts.recipe.resolution, torch.finfo(dtype).eps), **changes)
+
+
+def _tensor(value: Any, like: Term) -> Indexed:
+    is_number = not isinstance(value, Indexed) and number(value) is not None
+    value = constant(value, like.dtype, like.device) if is_number else value
+    require(
+        getattr(value, "dtype", None) and value.term.device == like.device, "the term is symbolic"
+    )
+    return cast(value, like.dtype)
+
+
+def _scaled(parts: Parts, factor: float) -> Parts:
+    require(math.isfinite(factor) and factor != 0, "the scale is zero or not finite")
+    recipe = parts.recipe
+    change = (
+        {"scale": recipe.scale * factor} if recipe.cap is None else {"cap": recipe.cap * factor}
+    )
+    if not parts.is_biased:
+        return parts.but(**change)
+    fill = recipe.fill * factor if factor > 0 or not parts.is_filled else math.inf
+    added = recipe.added or abs(factor) > 1 or factor < 0
+    return parts.but(bias=mul(parts.bias, factor), fill=fill, added=added, **change)
+
+
+@rule(
+    Contract.of().given(feeds_softmax),
+    law="q @ k = scores(q, k)",
+    example=Example(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *QKV),
+    facts=_feeds_softmax,
+)
+def start_scores(product: Term) -> Term:
+    _, (q, k), result, depth = opened(product)
+    return Parts.plain(q, k, depth).staged(Scores, result, product.dtype).term
+
+
+@rule(
+    named("mul", "div", "neg").using(Scores).given(feeds_softmax),
+    law="scores(q, k, bias) * t = scores(q * t, k, bias * t)",
+    example=Example(lambda q, k, v, t: (q @ k.mT * t / 3).softmax(-1) @ v, *QKV, (2, 1, 1)),
+)
+def scale_scores(term: Term, scores: Term) -> Term:
+    f, parts, place, others = step(term, scores)
+    factor, dividing = others[0] if others else -1, term.op.name == "div"
+    require(not dividing or place == 0, "the scores are the divisor")
+    parts = parts.but(bias=cast(parts.bias, term.dtype))
+    if (known := number(factor)) is not None:
+        require(known != 0, "the scale is zero")
+        return _scores(_scaled(parts, 1 / known if dividing else known), f, term.dtype)
+    require(parts.recipe.cap is None, "a tensor scales capped scores")
+    axes = factor.axes if isinstance(factor, Indexed) else []
+    on_k = among(axes, without(parts.k.axes, parts.q.axes))
+    require(
+        not (on_k and among(axes, without(parts.q.axes, parts.k.axes))),
+        "each score has its own scale",
+    )
+    factor, scale = cast(factor, term.dtype) if axes else factor, div if dividing else mul
+    x = parts.k if on_k else parts.q
+    parts = parts.but(**{"k" if on_k else "q": cast(scale(cast(x, term.dtype), factor), x.dtype)})
+    if parts.is_biased:
+        fill = math.inf if parts.is_filled else -math.inf
+        parts = parts.but(bias=scale(parts.bias, factor), added=True, fill=fill)
+    return _scores(parts, f, term.dtype)
+
+
+@rule(
+    named("add", "sub").using(Scores).given(feeds_softmax),
+    law="scores(q, k, bias) + b = scores(q, k, bias + b)",
+    example=Example(lambda q, k, v, b: (q @ k.mT + b.detach()).softmax(-1) @ v, *QKV, (5, 6)),
+)
+def bias_scores(term: Term, scores: Term) -> Term:
+    f, parts, place, (other,) = step(term, scores)
+    shift = source(other.term) if isinstance(other, Indexed) else None
+    shift = source(shift.operands[0]) if shift and shift.op.name == "detach" else shift
+    require(not shift or shift.op.name not in ("amax", "max"), "it is the shift of the softmax")
+    bias = _tensor(other, term)
+    if term.op.name == "sub":
+        parts, bias = (parts, mul(bias, -1)) if place == 0 else (_scaled(parts, -1), bias)
+    added = parts.recipe.added or bounds(bias).low < -MODERATE
+    bias = add(cast(parts.bias, term.dtype), bias) if parts.is_biased else bias
+    return _scores(_masked(parts, term.dtype, bias=bias, added=added), f, term.dtype)
+
+
+@rule(
+    named("where").using(Scores).given(feeds_softmax),
+    law="where(m, scores(q, k, bias, keep), c) = scores(q, k, where(m, bias, c), keep & m)",
+    example=Example(
+        lambda q, k, v, m: (q @ k.mT).masked_fill(m > 1, -1e9).softmax(-1) @ v, *QKV, (5, 6)
+    ),
+)
+def fill_scores(term: Term, scores: Term) -> Term:
+    f, parts, place, (condition, other) = step(term, scores)
+    require(condition.dtype == torch.bool, "the condition is not boolean")
+    fill, bias = _tensor(other, term), cast(parts.bias, term.dtype)
+    kept = condition if place == 1 else negation(condition)
+    parts = _masked(
+        parts,
+        term.dtype,
+        bias=where(condition, bias, fill) if place == 1 else where(condition, fill, bias),
+        keep=conjunction(parts.keep, kept),
+        fill=max(parts.recipe.fill, bounds(fill).high),
+    )
+    return _scores(parts, f, term.dtype)
+
+
+@rule(
+    named("tanh").of(Scores).given(feeds_softmax),
+    law="tanh(scores(q, k)) = scores(q, k, cap=1)",
+    example=Example(lambda q, k, v: ((q @ k.mT / 30).tanh() * 30).softmax(-1) @ v, *QKV),
+)
+def cap_scores(term: Term, scores: Term) -> Term:
+    f, parts, _, _ = step(term, scores)
+    require(
+        parts.recipe.cap is None and not (parts.is_biased or parts.is_filled), "a mask is capped"
+    )
+    return _scores(parts.but(cap=1.0), f, term.dtype)
+
+
+@rule(
+    named("cast").of(named("Scores", "Weights")),
+    law="cast(stage) = stage, in a dtype at least as precise as that of q",
+    example=Example(lambda q, k, v: (q @ k.mT).double().softmax(-1).to(v.dtype) @ v, *QKV),
+)
+def cast_stage(term: Term, stage: Term) -> Term:
+    f, parts, _, _ = step(term, stage)
+    precise = term.dtype == parts.q.dtype or term.dtype.itemsize > parts.q.dtype.itemsize
+    require(precise, "the cast rounds more coarsely than the kernel would")
+    if isinstance(stage.op, Weights):
+        return parts.staged(Weights, f.result, term.dtype).term
+    if term.dtype.itemsize < stage.dtype.itemsize:
+        parts = _masked(parts, term.dtype) if parts.is_biased else parts
+    return _scores(parts, f, term.dtype)
+
+
+@rule(
+    named("softmax", "safe_softmax").of(Scores),
+    law="softmax(scores(q, k), along an axis of k alone) = weights(q, k)",
+    example=Example(lambda q, k, v: v.mT @ (k @ q.mT).softmax(-2), *QKV),
+)
+def softmax_of_scores(softmax: Term, scores: Term) -> Term:
+    _, (x,), result, keys = opened(softmax)
+    parts = Parts.of(x.open(scores))
+    q, k = (parts.q, parts.k) if parts.k.varies_along(keys) else (parts.k, parts.q)
+    require(leaves(keys), "there is only one key")
+    require(
+        k.spans(keys) and not q.varies_along(keys),
+        "the softmax is not along an axis of the keys alone",
+    )
+    dead_rows = "zero" if softmax.op.name == "safe_softmax" else "nan"
+    parts = parts.but(q=q, k=k, coupled=[*among(k.axes, keys), *parts.coupled], dead_rows=dead_rows)
+    return parts.staged(Weights, result, softmax.dtype).term
+
+
+@rule(
+    Dropout.of(Weights),
+    law="dropout(weights(q, k), p) = weights(q, k, dropout=p)",
+    example=Example(
+        lambda q, k, v: torch.dropout((q @ k.mT).softmax(-1), 0.1, True) @ v, *QKV, device="cuda"
+    ),
+)
+def drop_weights(dropout: Term, weights: Term) -> Term:
+    f = opened(weights)
+    require(not weights.op.recipe.dropout, "the weights are dropped twice")
+    parts = Parts.of(f).but(dropout=dropout.op.probability, draw=dropout.op.draw)
+    return parts.staged(Weights, f.result, weights.dtype).term
+
+
+@rule(
+    Contract.using(named("mul").using(Weights)),
+    law="(weights * t) @ v = (weights @ v) * t or weights @ (t * v), as the axes of t allow",
+    example=Example(lambda q, k, v, t: ((q @ k.mT).softmax(-1) * t) @ v, *QKV, (2, 1, 1)),
+)
+def gate_weights(product: Term, gated: Term, weights: Term) -> Term:
+    f = opened(product)
+    g = f.operands[f.position(gated)].open(gated)
+    v, w = f.operands[1 - f.position(gated)], g.operands[g.position(weights)]
+    gates = [x for x in arguments(g) if x is not w]
+    require(
+        len(gates) == 1 and {x.dtype for x in g.operands} == {product.dtype}, "the gate promotes"
+    )
+    (gate,) = gates
+    if not isinstance(gate, Indexed) or not gate.varies_along(f.coupled):
+        return mul(contract(w, v, f.coupled), gate).arranged(f.result)
+    require(v.spans(gate.axes), "each weight has its own gate")
+    return contract(w, mul(v, gate), f.coupled).arranged(f.result)
+
+
+@rule(
+    Contract.using(Weights),
+    law="weights(q, k) @ v = attention(q, k, v), if the product sums over the keys",
+    example=Example(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *QKV),
+)
+def attend(product: Term, weights: Term) -> Term:
+    f = opened(product)
+    i = f.position(weights)
+    parts, v = Parts.of(f.operands[i].open(weights)), f.operands[1 - i]
+    require(
+        same_set(f.coupled, parts.keys), "the second product does not sum over the softmax's axis"
+    )
+    require(v.dtype == parts.q.dtype, "the two products run in different dtypes")
+    return parts.but(rest=[v]).staged(Attention, f.result, product.dtype).term
+
+
+@rule(
+    Attention,
+    law="attention(q, k, v) = scaled_dot_product_attention(q, k, v, mask, is_causal)",
+    example=Example(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *QKV),
+    phase="kernels",
+)
+def fuse_attention(attention: Term) -> Equalities:
+    f = opened(attention)
+    return [(attention, call.result().arranged(f.result)) for call in kernel_calls(Parts.of(f))]

@@ -1,0 +1,162 @@
+"""Batching: the same operator on many pieces is one operator on the whole."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+
+from eqsat_fx.rewrites.axes import Axis, among, extent, fresh, leaves, unify, without
+from eqsat_fx.rewrites.batching import likeness, likeness_but_for_width, stacked, widened
+from eqsat_fx.rewrites.indexed import Indexed, Structured, opened
+from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
+from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat, sliced
+from eqsat_fx.rewrites.refusal import Refusal, require
+from eqsat_fx.rewrites.rule import Equalities, Example, Family, by_root
+from eqsat_fx.rewrites.sizes import Size, hint, normal, quotient
+from eqsat_fx.rewrites.term import Term
+
+rule = Family("batch", phase="batch")
+Matches = Sequence[tuple[Term, ...]]
+SMALL = 1 << 24
+"""Above this many FLOPs on a CPU, a contraction has no launch cost worth sharing."""
+
+
+@rule(
+    Concat.using(Structured),
+    law="cat(f(x1), ..., f(xn)) = f(cat(x1, ..., xn)), for any run of neighbours",
+    example=Example(lambda x: torch.cat([t.tanh() for t in x.split([2, 3, 1], 1)], 1), (4, 6)),
+    together=by_root,
+)
+def batch_concatenated(matches: Matches) -> Equalities:
+    whole = matches[0][0]
+    pieces, rows = whole.operands, whole.op.rows
+    found: list[tuple[int, int]] = []
+    ways: list[tuple[Callable[[Term], Hashable], Callable[[list[Term], Size], Term]]]
+    ways = [(likeness, _stacked_at)]
+    if len({x.numel for x in pieces}) > 1:
+        ways.append((lambda term: likeness_but_for_width(term, rows), widened))
+    for key, build in ways:
+        for start, run in _runs(pieces, [member for _, member in matches], key):
+            try:
+                yield concat(pieces[start : start + len(run)], rows), build(run, rows)
+            except Refusal:
+                continue
+            found.append((start, start + len(run)))
+    regrouped, done = [], 0
+    for start, stop in sorted(found, key=lambda span: (span[0], -span[1])):
+        if start >= done:
+            regrouped += [*pieces[done:start], concat(pieces[start:stop], rows)]
+            done = stop
+    yield whole, concat(regrouped + pieces[done:], rows)
+
+
+def _runs(
+    pieces: Sequence[Term], members: Sequence[Term], key: Callable[[Term], Hashable]
+) -> Iterator[tuple[int, list[Term]]]:
+    """Each longest stretch of pieces that have members with one key, and where it starts."""
+    keyed: dict[Term, dict[Hashable, Term]] = defaultdict(dict)
+    for member in members:
+        keyed[member.eclass].setdefault(key(member), member)
+    growing: dict[Hashable, list[Term]] = {}
+    for i, here in enumerate([*(keyed[piece] for piece in pieces), {}]):
+        for ended in [k for k in growing if k not in here]:
+            if len(run := growing.pop(ended)) > 1 and ended is not None:
+                yield i - len(run), run
+        for k, member in here.items():
+            growing.setdefault(k, []).append(member)
+
+
+def _stacked_at(members: Sequence[Term], rows: Size) -> Term:
+    value, axis, f = stacked(members)
+    outer, inner = fresh((rows, quotient(members[0].numel, rows)))
+    unify([outer, inner], f.result)
+    return value.arranged([outer, axis, inner])
+
+
+def _unstacked(members: Sequence[Term]) -> Equalities:
+    value, axis, f = stacked(members)
+    whole = value.arranged([axis, *f.result])
+    for i, member in enumerate(members):
+        yield member, columns(whole, 1, i * member.numel, (i + 1) * member.numel)
+
+
+@rule(
+    Structured.using(Slice),
+    law="f(x[i]) = f(x)[i], for all the pieces i of a split at once",
+    example=Example(lambda x: sum(F.layer_norm(t, (2,)) for t in x.split(2, 1)), (4, 6)),
+    together=lambda term, part: (part.operands[0], part.op.rows, likeness(term), term.facts.depth),
+)
+def batch_split(matches: Matches) -> Equalities:
+    require(not isinstance(matches[0][0].op, Slice | Concat), "it only moves data")
+    in_order = sorted(matches, key=lambda match: hint(match[1].op.start))
+    members = list({term.eclass: term for term, _ in in_order}.values())
+    require(len(members) > 1 and len({part.op for _, part in matches}) > 1, "it has no sibling")
+    return _unstacked(members)
+
+
+def _sharing(term: Term, position: int) -> Hashable:
+    sizes, operands, _, summed = term.op.signature
+    layout = tuple((sizes[i], i in summed) for i in operands[position])
+    return (
+        term.operands[position],
+        layout,
+        term.requires_grad,
+        term.facts.backward,
+        term.facts.depth,
+    )
+
+
+def _merged(members: Sequence[Term], shared: Term) -> Equalities:
+    x, others, owns, results = None, [], [], []
+    for member in members:
+        f = opened(member)
+        i = f.position(shared)
+        x, over = (f.operands[i], f.coupled) if x is None else (x, over)  # type: ignore[has-type]
+        unify(x.axes, f.operands[i].axes)
+        others.append(f.operands[1 - i])
+        owns.append(without(others[-1].axes, f.coupled))
+        results.append(f.result)
+    assert x is not None
+    require(not any(x.varies_along(own) for own in owns), "they are batched products")
+    starts = [normal(start) for start in accumulate(map(extent, owns), initial=0)]
+    whole, over = Axis(starts[-1]), among(others[0].axes, over)
+    weights = concat([w.arranged([*own, *over]) for w, own in zip(others, owns, strict=True)], 1)
+    product = contract(x, Indexed(weights, [whole, *over]), over)
+    for member, start, own, result in zip(members, starts, owns, results, strict=False):
+        yield member, sliced(product, leaves([whole]), start, own).arranged(result)
+
+
+@rule(
+    Contract,
+    law="x @ w1, ..., x @ wn are slices of x @ cat(w1, ..., wn)",
+    example=Example(lambda x, a, b: (x @ a).sin().sum() * (x @ b).cos(), (3, 4), (4, 5), (4, 2)),
+    together=lambda term: (term.facts.depth, term.facts.backward),
+)
+def merge_siblings(matches: Matches) -> Equalities:
+    families: dict[Hashable, dict[Term, Term]] = defaultdict(dict)
+    for (term,) in matches:
+        for position in (0, 1):
+            families[_sharing(term, position)].setdefault(term.eclass, term)
+    for key, siblings in families.items():
+        if len(siblings) > 1:
+            try:
+                yield from list(_merged(list(siblings.values()), key[0]))  # type: ignore[index]
+            except Refusal:
+                continue
+
+
+@rule(
+    Contract,
+    law="x1 @ w1, ..., xn @ wn are slices of stack(x1, ..., xn) @ stack(w1, ..., wn)",
+    example=Example(lambda x, y, a, b: (x @ a) * (y @ b), (3, 4), (3, 4), (4, 5), (4, 5)),
+    together=lambda term: (likeness(term), term.facts.depth),
+)
+def batch_contractions(matches: Matches) -> Equalities:
+    members = list({term.eclass: term for (term,) in matches}.values())
+    require(len(members) > 1, "no other contraction has its shape")
+    limit = SMALL if members[0].device.type == "cpu" else SMALL << 8
+    require(flops(*opened(members[0]).operands) <= limit, "each fills the device by itself")
+    require(all(len({m.operands[i] for m in members}) > 1 for i in (0, 1)), "they share an operand")
+    return _unstacked(members)

@@ -1,0 +1,121 @@
+"""The algebra of slice and concat. Each law takes all the pieces in one step."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import torch
+
+from eqsat_fx.rewrites.axes import fresh
+from eqsat_fx.rewrites.indexed import Indexed
+from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.rule import Equalities, Example, Family, by_root
+from eqsat_fx.rewrites.sizes import Size, at_most, hint, normal, quotient
+from eqsat_fx.rewrites.term import Term
+
+rule = Family("concat", phase="normalise", exact=True)
+Matches = Sequence[tuple[Term, ...]]
+
+
+@rule(
+    Slice.of(Slice),
+    law="x[a:b][c:d] = x[a+c:a+d]",
+    example=Example(lambda x: x[:, 1:7].split(2, 1)[1].sin(), (3, 8)),
+)
+def slice_of_slice(outer: Term, inner: Term) -> Term:
+    require(outer.op.rows == inner.op.rows, "the slices cut different axes")
+    require(inner.definition is inner, "the inner slice is not the program's own")
+    start = inner.op.start
+    return columns(inner.operands[0], outer.op.rows, start + outer.op.start, start + outer.op.stop)
+
+
+@rule(
+    Slice.of(Concat),
+    law="cat(x, y, z)[a:b] = cat(the parts of x, y and z between a and b)",
+    example=Example(lambda x, y: torch.cat([x, y], 1).split([2, 3], 1)[1].sin(), (3, 2), (3, 3)),
+    together=lambda part, whole: whole.number,
+)
+def slice_of_concat(matches: Matches) -> Equalities:
+    whole = matches[0][1]
+    pieces, rows = whole.operands, whole.op.rows
+    edges = [normal(edge) for edge in accumulate(whole.op.widths(pieces), initial=0)]
+    hints = [hint(edge) for edge in edges]
+    for part, _ in matches:
+        start, stop = part.op.start, part.op.stop
+        first, last = bisect_right(hints, hint(start)) - 1, bisect_left(hints, hint(stop))
+        proofs = (edges[first], start), (start + 1, edges[first + 1]), (edges[last - 1] + 1, stop)
+        if part.op.rows == rows and all(at_most(*pair) for pair in (*proofs, (stop, edges[last]))):
+            cuts = [start, *edges[first + 1 : last], stop]
+            spans = zip(pieces[first:last], edges[first:], cuts, cuts[1:], strict=False)
+            yield part, concat([columns(x, rows, a - at, b - at) for x, at, a, b in spans], rows)
+
+
+@rule(
+    Concat.using(Concat),
+    law="cat(x, cat(y, z)) = cat(x, y, z)",
+    example=Example(lambda x, y: torch.cat([x, torch.cat([y, x])]), (3, 2), (4, 2)),
+    together=by_root,
+)
+def concat_of_concat(matches: Matches) -> Term:
+    whole = matches[0][0]
+    require(whole.definition is whole, "it is itself a regrouping")
+    pieces, pending = [], whole.operands[::-1]
+    while pending and len(pieces) + len(pending) <= 4096:
+        piece = pending.pop()
+        if piece.definition.op == whole.op:
+            pending += piece.definition.operands[::-1]
+        else:
+            pieces.append(piece)
+    return concat(pieces + pending[::-1], whole.op.rows)
+
+
+@rule(
+    Concat.using(Slice),
+    law="cat(x[a:b], x[b:c]) = x[a:c], and along another axis a view of it",
+    example=Example(lambda x, y: torch.stack([y, *x.unbind(1)[1:]]).sin(), (3, 4), (3,)),
+    together=by_root,
+)
+def join_slices(matches: Matches) -> Term:
+    whole = matches[0][0]
+    slices: dict[Term, list[Term]] = defaultdict(list)
+    for _, part in matches:
+        slices[part.eclass].append(part)
+    rows, pieces, joined = whole.op.rows, whole.operands, []
+    i = 0
+    while i < len(pieces):
+        runs = [list(_run(first, pieces[i + 1 :], slices, rows)) for first in slices[pieces[i]]]
+        run = max(runs, key=len, default=[])
+        joined.append(_joined(run, rows) if len(run) > 1 else pieces[i])
+        i += max(len(run), 1)
+    require(len(joined) < len(pieces), "no two neighbours are adjacent slices of one value")
+    return concat(joined, rows)
+
+
+def _run(
+    last: Term, later: Sequence[Term], slices: dict[Term, list[Term]], rows: Size
+) -> Iterator[Term]:
+    yield last
+    for piece in later:
+        following = [part for part in slices[piece] if _continues(last, part, rows)]
+        if not following:
+            return
+        last = following[0]
+        yield last
+
+
+def _continues(a: Term, b: Term, rows: Size) -> bool:
+    adjacent = a.operands == b.operands and (a.op.rows, a.op.stop) == (b.op.rows, b.op.start)
+    return adjacent and (a.op.rows == rows or a.numel == b.numel)
+
+
+def _joined(run: Sequence[Term], rows: Size) -> Term:
+    cut = run[0].op
+    whole = columns(run[0].operands[0], cut.rows, cut.start, run[-1].op.stop)
+    if cut.rows == rows:
+        return whole
+    outer, piece, inner = fresh((cut.rows, len(run), cut.length))
+    stacked = Indexed(whole, [outer, piece, inner]).arranged([piece, outer, inner])
+    piece, outer, inner = fresh((len(run), rows, quotient(run[0].numel, rows)))
+    return Indexed(stacked, [piece, outer, inner]).arranged([outer, piece, inner])

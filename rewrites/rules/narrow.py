@@ -1,0 +1,60 @@
+"""Compute only what is read: a selection moves up through whatever treats its axis independently."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+
+from eqsat_fx.rewrites.axes import among, without
+from eqsat_fx.rewrites.indexed import Structured, opened
+from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.operators.gather import Diagonal, Gather
+from eqsat_fx.rewrites.refusal import Refusal, require
+from eqsat_fx.rewrites.rule import Equalities, Example, Family
+from eqsat_fx.rewrites.sizes import hint
+from eqsat_fx.rewrites.term import Term
+
+rule = Family("narrow", phase="narrow")
+MAX_SELECTIONS = 8
+
+
+def _commuted(selection: Term, producer: Term) -> Term:
+    select = opened(selection)
+    x, *indices = select.operands
+    f = x.open(producer)
+    along = among(select.coupled, x.axes)
+    require(not among(along, f.coupled), f"{producer.op.name} mixes the selected axis")
+    operands = []
+    for y in f.operands:
+        if y.varies_along(along):
+            require(
+                y.spans(along) or isinstance(selection.op, Diagonal | Gather),
+                "an operand has part of the axis",
+            )
+            y = select.on(
+                [y if isinstance(selection.op, Diagonal) else y.broadcast(along), *indices]
+            )
+        operands.append(y)
+    value = f.on(operands, select.result)
+    require(
+        not isinstance(selection.op, Gather) or not without(select.result, value.axes),
+        "it checks bounds",
+    )
+    return value.arranged(select.result)
+
+
+@rule(
+    named("Slice", "Gather", "Diagonal").of(Structured),
+    law="f(x, y)[i] = f(x[i], y[i]), if f treats that axis independently",
+    example=Example(lambda x, w: F.linear(x, w).tanh()[:, -1] * 2, (2, 9, 4), (3, 4)),
+    together=lambda selection, producer: producer.number,
+)
+def select_earlier(matches: Sequence[tuple[Term, ...]]) -> Equalities:
+    selections = list({selection.eclass: selection for selection, _ in matches}.values())
+    producer = matches[0][1]
+    require(len(selections) <= MAX_SELECTIONS, "it is read in many pieces")
+    require(sum(hint(x.numel) for x in selections) < hint(producer.numel), "all of it is read")
+    for selection in selections:
+        try:
+            yield selection, _commuted(selection, producer)
+        except Refusal:
+            continue

@@ -1,0 +1,41 @@
+"""What rules and operators may know about the graph in hand, beyond the terms they are given."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+
+@dataclass(frozen=True)
+class Setting:
+    shape_env: ShapeEnv | None = None
+    differentiable: bool = False
+    """Autograd has yet to run on the result: the forward stage."""
+    has_backward: bool = False
+    """The graph holds its own backward pass."""
+    rounding: bool = True
+    """Identities over the reals are allowed."""
+    portable: bool = True
+    """The result must run with torch alone, so it may not call this package's operators."""
+    for_inductor: bool = False
+    """Inductor compiles the result."""
+
+
+_CURRENT: ContextVar[Setting] = ContextVar("eqsat_fx_setting", default=Setting())  # noqa: B039
+
+
+def current() -> Setting:
+    return _CURRENT.get()
+
+
+@contextmanager
+def applied(setting: Setting) -> Iterator[None]:
+    """Makes `setting` current. Fake tensors consult size hints in here, and leave no guard."""
+    token = _CURRENT.set(setting)
+    try:
+        with setting.shape_env.suppress_guards() if setting.shape_env else nullcontext():
+            yield
+    finally:
+        _CURRENT.reset(token)

@@ -1,0 +1,85 @@
+"""Arithmetic on sizes that may be symbolic. Every answer holds for all values of the symbols."""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache, reduce
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from eqsat_fx.rewrites import setting
+
+Size: TypeAlias = Any
+"""An `int`, or an expanded sympy expression, so that `==` means equal for all sizes."""
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def normal(size: Size) -> Size:
+    if type(size) is int:
+        return size
+    return _expanded(size.node.expr if isinstance(size, torch.SymInt) else size)
+
+
+def shape_of(tensor: torch.Tensor) -> Shape:
+    return tuple(map(normal, tensor.shape))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return normal(math.prod(sizes))
+
+
+def quotient(a: Size, b: Size) -> Size | None:
+    """`a / b` if `b` always divides `a`."""
+    if type(a) is int and type(b) is int:
+        return None if a % b else a // b
+    return _cancelled(a, b)
+
+
+def gcd(*sizes: Size) -> Size:
+    if all(type(size) is int for size in sizes):
+        return math.gcd(*sizes)
+    return reduce(_common_factor, dict.fromkeys(sizes))
+
+
+def at_most(a: Size, b: Size) -> bool:
+    """True if `a <= b` can be proved."""
+    gap = normal(b - a)
+    return gap >= 0 if type(gap) is int else statically_known_true(runtime(gap) >= 0)
+
+
+def hint(size: Size) -> int:
+    """The size in the example inputs. It may steer cost, never legality."""
+    if type(size) is int:
+        return size
+    shape_env = setting.current().shape_env
+    assert shape_env is not None
+    return int(size.xreplace(shape_env.backed_var_to_val))
+
+
+def runtime(size: Size) -> Any:
+    """The `int` or `SymInt` to hand to a torch operator."""
+    size = normal(size)
+    if type(size) is int:
+        return size
+    shape_env = setting.current().shape_env
+    assert shape_env is not None
+    return shape_env.create_symintnode(size, hint=hint(size))
+
+
+@lru_cache(maxsize=8192)
+def _expanded(size: sympy.Expr) -> Size:
+    size = sympy.expand(size)
+    return int(size) if size.is_Integer else size
+
+
+@lru_cache(maxsize=8192)
+def _cancelled(a: Size, b: Size) -> Size | None:
+    numerator, denominator = sympy.fraction(sympy.together(sympy.cancel(sympy.sympify(a) / b)))
+    return normal(numerator) if denominator == 1 else None
+
+
+@lru_cache(maxsize=8192)
+def _common_factor(a: Size, b: Size) -> Size:
+    return normal(sympy.gcd(a, b))

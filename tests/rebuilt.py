@@ -1,0 +1,87 @@
+"""Runs the backend's stages and then the rebuilt graphs as they are, with no Inductor compile."""
+
+from collections import Counter
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import eqsat_fx
+from eqsat_fx.backend import Compilation
+from eqsat_fx.options import Options
+
+FUSED = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+def operators(*graphs):
+    """How often each ATen operator is called."""
+    nodes = [node for graph in graphs for node in graph.graph.nodes]
+    return Counter(
+        n.target.overloadpacket.__name__ for n in nodes if hasattr(n.target, "overloadpacket")
+    )
+
+
+class Rebuilt:
+    """`Rebuilt()(fn)` is `fn` compiled by both stages, under `strict`."""
+
+    def __init__(self, stages=("forward", "joint"), dynamic=None, **options):
+        self.stages, self.dynamic = stages, dynamic
+        self.options = Options.of({"strict": True, **options})
+        self.graphs, self.compiles = [], 0
+
+    def __call__(self, fn):
+        torch.compiler.reset()
+        return torch.compile(fn, backend=self._backend, dynamic=self.dynamic)
+
+    @property
+    def operators(self):
+        return operators(*self.graphs)
+
+    def _backend(self, module, inputs):
+        self.compiles += 1
+        compilation = Compilation(module, self.options)
+        if "forward" in self.stages:
+            compilation.forward_stage(module.graph)
+
+        def joint(graph):
+            if "joint" in self.stages:
+                compilation.joint_stage(graph.graph)
+            return graph
+
+        def run(graph, _):
+            self.graphs.append(graph)
+            return make_boxed_func(graph)
+
+        def partition(graph, *args, **kwargs):
+            return min_cut_rematerialization_partition(joint(graph), *args, **kwargs)
+
+        return aot_autograd(
+            fw_compiler=run,
+            inference_compiler=lambda graph, inputs: run(joint(graph), inputs),
+            partition_fn=partition,
+            decompositions=select_decomp_table(),
+            keep_inference_input_mutations=True,
+        )(module, inputs)
+
+
+class Optimized:
+    """`Optimized()(fn)` is `fn` traced to ATen and given to `optimize`, under `strict`."""
+
+    def __init__(self, **options):
+        self.options = options
+
+    def __call__(self, fn):
+        def run(*args):
+            copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in args]
+            self.traced = make_fx(fn, pre_dispatch=True)(*copies)
+            self.result = eqsat_fx.optimize(self.traced, args, strict=True, **self.options)
+            return self.result.module(*args)
+
+        return run
+
+    @property
+    def operators(self):
+        return operators(self.result.module)
