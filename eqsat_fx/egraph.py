@@ -64,6 +64,8 @@ class EGraph:
         if known is term:
             term.number = len(self.terms)
             term.adopt(operands)
+            if step:
+                term.is_batched = step.rule.phase == "batch" or any(x.is_batched for x in step.matched)
             self.terms.append(term)
             self.origins.append(origin)
             self.steps.append(step)

@@ -1,5 +1,7 @@
 """The hand-over to Inductor. Its settings are patched for one compile, never for the process."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +10,12 @@ from torch import fx
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-_HOOKS = ("pre_grad_custom_pass", "joint_custom_pre_pass", "post_grad_custom_post_pass")
+_REPLACED_PATTERNS = (
+    *("_sfdp_pattern", "mul_softmax_pattern", "div_softmax_pattern"),
+    *("cat_slice_cat", "cat_splitwithsizes_replace", "splitwithsizes_cat_replace"),
+    *("pointless_convert", "pointless_cumsum_replacement"),
+)
+"""Inductor's patterns that miscompile near misses of our rules. Its other patterns still run."""
 
 
 class Pass(CustomGraphPass):
@@ -56,20 +63,53 @@ def compile_graph(
 ) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    missing = [hook for hook in _HOOKS if not has_option(hook)]
-    if missing:
-        raise RuntimeError(
-            f"eqsat needs Inductor's {missing[0]}, which torch {torch.__version__} lacks. "
-            "Install torch 2.11 or later."
-        )
-    patches = dict(patches)
-    for hook, ours in zip(_HOOKS, (forward, joint), strict=False):
-        patches[hook] = _before(patches.get(hook, getattr(config, hook)), ours)
-    patches["pattern_matcher"] = False
+    hooks = {"pre_grad_custom_pass": forward, "joint_custom_pre_pass": joint}
+    if patches.get("pattern_matcher", config.pattern_matcher):
+        hooks["joint_custom_post_pass"] = Pass(_sound_joint_patterns, joint.identity)
+        hooks["post_grad_custom_pre_pass"] = Pass(_sound_post_grad_patterns, joint.identity)
+    patches = {**patches, "pattern_matcher": False}
+    for hook, ours in hooks.items():
+        if not has_option(hook):
+            raise RuntimeError(
+                f"eqsat needs Inductor's {hook}, which torch {torch.__version__} lacks. "
+                "Install torch 2.11 or later."
+            )
+        patches[hook] = _after(patches.get(hook, getattr(config, hook)), ours)
     return compile_fx(module, inputs, config_patches=patches)
 
 
-def _before(theirs: Any, ours: Pass) -> Pass:
+def _sound_joint_patterns(graph: fx.Graph) -> None:
+    from torch._inductor.fx_passes import joint_graph
+
+    _apply_sound([joint_graph.early_patterns, *joint_graph.pass_patterns], graph)
+
+
+def _sound_post_grad_patterns(graph: fx.Graph) -> None:
+    from torch._inductor.fx_passes import post_grad
+
+    post_grad.lazy_init()
+    post_grad.remove_noop_ops(graph)
+    post_grad.remove_assert_ops(graph)
+    _apply_sound(post_grad.pass_patterns, graph)
+
+
+def _apply_sound(passes: Sequence[Any], graph: fx.Graph) -> None:
+    """Runs copies of Inductor's pattern passes, so that other compiles keep the originals."""
+    for original in passes:
+        sound = copy.copy(original)
+        sound.patterns = defaultdict(list)
+        for key, entries in original.patterns.items():
+            sound.patterns[key] = [entry for entry in entries if not _is_replaced(entry)]
+        sound.apply(graph)
+
+
+def _is_replaced(entry: Any) -> bool:
+    handler = getattr(entry, "handler", None)
+    name = getattr(handler, "__name__", None) or getattr(entry, "pattern_name", None) or ""
+    return name.startswith(_REPLACED_PATTERNS)
+
+
+def _after(theirs: Any, ours: Pass) -> Pass:
     """One pass that runs the user's own, if any, and then ours."""
     given = theirs if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
     passes = [*given, ours]

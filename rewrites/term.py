@@ -122,7 +122,7 @@ class Term:
     Rules build terms freely. One gets a number, and joins the e-graph, when a rule returns it.
     """
 
-    __slots__ = ("_definition", "_facts", "_operands", "number", "op", "parent")
+    __slots__ = ("_definition", "_facts", "_operands", "is_batched", "number", "op", "parent")
 
     def __init__(self, op: Operator, operands: Sequence[Term] = ()) -> None:
         self.op: Any = op
@@ -131,6 +131,8 @@ class Term:
         self._definition = self
         self.number = -1
         self.parent = self
+        self.is_batched = False
+        """Descends from a batching step. Batching it again would never end."""
 
     @property
     def eclass(self) -> Term:

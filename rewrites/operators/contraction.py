@@ -103,6 +103,7 @@ def flops(a: Indexed, b: Indexed) -> int:
 def _product(call: Call, a: Shaped, b: Shaped) -> tuple[Indexed, list[Axis]]:
     require(call.dtype.is_floating_point and call.dtype.itemsize > 1, "the dtype is unusual")
     require(a.term.dtype == b.term.dtype == call.dtype, "the dtypes differ")
+    require(len(a.shape) - len(call.shape) == (len(b.shape) == 1), "the ranks are unusual")
     dims, k = fresh(call.shape), Axis(a.shape[-1])
     if len(b.shape) == 1:
         left, right = [*dims, k], [k]

@@ -1,7 +1,7 @@
 """Batching: the same operator on many pieces is one operator on the whole."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
 import torch
@@ -52,12 +52,20 @@ def batch_concatenated(matches: Matches) -> Equalities:
     yield whole, concat(regrouped + pieces[done:], rows)
 
 
+def _as_written(terms: Iterable[Term]) -> list[Term]:
+    return [term for term in terms if not term.is_batched]
+
+
+def _one_of_each(terms: Iterable[Term]) -> list[Term]:
+    return list({term.eclass: term for term in _as_written(terms)}.values())
+
+
 def _runs(
     pieces: Sequence[Term], members: Sequence[Term], key: Callable[[Term], Hashable]
 ) -> Iterator[tuple[int, list[Term]]]:
     """Each longest stretch of pieces that have members with one key, and where it starts."""
     keyed: dict[Term, dict[Hashable, Term]] = defaultdict(dict)
-    for member in members:
+    for member in _as_written(members):
         keyed[member.eclass].setdefault(key(member), member)
     growing: dict[Hashable, list[Term]] = {}
     for i, here in enumerate([*(keyed[piece] for piece in pieces), {}]):
@@ -91,7 +99,7 @@ def _unstacked(members: Sequence[Term]) -> Equalities:
 def batch_split(matches: Matches) -> Equalities:
     require(not isinstance(matches[0][0].op, Slice | Concat), "it only moves data")
     in_order = sorted(matches, key=lambda match: hint(match[1].op.start))
-    members = list({term.eclass: term for term, _ in in_order}.values())
+    members = _one_of_each(term for term, _ in in_order)
     require(len(members) > 1 and len({part.op for _, part in matches}) > 1, "it has no sibling")
     return _unstacked(members)
 
@@ -136,7 +144,7 @@ def _merged(members: Sequence[Term], shared: Term) -> Equalities:
 )
 def merge_siblings(matches: Matches) -> Equalities:
     families: dict[Hashable, dict[Term, Term]] = defaultdict(dict)
-    for (term,) in matches:
+    for term in _as_written(term for (term,) in matches):
         for position in (0, 1):
             families[_sharing(term, position)].setdefault(term.eclass, term)
     for key, siblings in families.items():
@@ -154,7 +162,7 @@ def merge_siblings(matches: Matches) -> Equalities:
     together=lambda term: (likeness(term), term.facts.depth),
 )
 def batch_contractions(matches: Matches) -> Equalities:
-    members = list({term.eclass: term for (term,) in matches}.values())
+    members = _one_of_each(term for (term,) in matches)
     require(len(members) > 1, "no other contraction has its shape")
     limit = SMALL if members[0].device.type == "cpu" else SMALL << 8
     require(flops(*opened(members[0]).operands) <= limit, "each fills the device by itself")
