@@ -11,7 +11,7 @@ from eqsat_fx.rewrites.term import Term
 
 FLOOR = 1e-9
 """The least that a term costs, so that of two equal programs the shorter wins."""
-MARGIN = 1.03
+MARGIN, LIBRARY_MARGIN = 1.001, 1.03
 """A new term is charged this much of its cost, so that a change must be predicted to pay."""
 
 
@@ -60,7 +60,8 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         elif not term.facts.backward and any(x.facts.backward for x in operands):
             continue
         else:
-            total, label = (FLOOR + cost(term)) * MARGIN, term.op.name
+            margin = LIBRARY_MARGIN if term.op.library else MARGIN
+            total, label = (FLOOR + cost(term)) * margin, term.op.name
         terms.append(term)
         nodes.append(ENode(term.eclass.number, tuple(x.number for x in operands), total, label))
     root = encoded.terms[encoded.graph.output_node()]

@@ -65,7 +65,7 @@ class EGraph:
             term.number = len(self.terms)
             term.adopt(operands)
             if step:
-                term.is_batched = step.rule.phase == "batch" or any(x.is_batched for x in step.matched)
+                term.is_batched = step.rule.family == "batch" or any(x.is_batched for x in step.matched)
             self.terms.append(term)
             self.origins.append(origin)
             self.steps.append(step)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from eqsat_fx.egraph import EGraph, Step
+from eqsat_fx.rewrites.operators.slices import Concat
 from eqsat_fx.rewrites.refusal import Refusal
 from eqsat_fx.rewrites.rule import Rule
 from eqsat_fx.rewrites.rules import SCHEDULE, Phase
@@ -99,4 +100,8 @@ class Saturation:
         ):
             self.egraph.replace(old, new)
             return True
-        return self.egraph.union(old, new)
+        merged = self.egraph.union(old, new)
+        if merged and old.is_batched and isinstance(old.op, Concat) and old.definition is old:
+            # Batching makes a concat in the hope of removing it, so its readers are priced that way.
+            old.definition = new
+        return merged

@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 
-from eqsat_fx.rewrites.axes import Axis, among, extent, fresh, leaves, unify, without
+from eqsat_fx.rewrites.axes import Axis, among, around, extent, fresh, leaves, unify, without
 from eqsat_fx.rewrites.batching import likeness, likeness_but_for_width, stacked, widened
 from eqsat_fx.rewrites.indexed import Indexed, Structured, opened
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
@@ -17,7 +17,7 @@ from eqsat_fx.rewrites.rule import Equalities, Example, Family, by_root
 from eqsat_fx.rewrites.sizes import Size, hint, normal, quotient
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("batch", phase="batch")
+rule = Family("batch", phase="siblings")
 Matches = Sequence[tuple[Term, ...]]
 SMALL = 1 << 24
 """Above this many FLOPs on a CPU, a contraction has no launch cost worth sharing."""
@@ -28,22 +28,25 @@ SMALL = 1 << 24
     law="cat(f(x1), ..., f(xn)) = f(cat(x1, ..., xn)), for any run of neighbours",
     example=Example(lambda x: torch.cat([t.tanh() for t in x.split([2, 3, 1], 1)], 1), (4, 6)),
     together=by_root,
+    phase="batch",
 )
 def batch_concatenated(matches: Matches) -> Equalities:
     whole = matches[0][0]
     pieces, rows = whole.operands, whole.op.rows
     found: list[tuple[int, int]] = []
-    ways: list[tuple[Callable[[Term], Hashable], Callable[[list[Term], Size], Term]]]
+    ways: list[tuple[Callable[[Term], Hashable], Callable[[list[Term], Size], Equalities]]]
     ways = [(likeness, _stacked_at)]
     if len({x.numel for x in pieces}) > 1:
-        ways.append((lambda term: likeness_but_for_width(term, rows), widened))
+        ways.append((lambda term: likeness_but_for_width(term, rows), _widened_at))
     for key, build in ways:
         for start, run in _runs(pieces, [member for _, member in matches], key):
             try:
-                yield concat(pieces[start : start + len(run)], rows), build(run, rows)
+                yield from build(run, rows)
             except Refusal:
                 continue
             found.append((start, start + len(run)))
+            for member in run:
+                member.is_concatenated = True
     regrouped, done = [], 0
     for start, stop in sorted(found, key=lambda span: (span[0], -span[1])):
         if start >= done:
@@ -57,7 +60,8 @@ def _as_written(terms: Iterable[Term]) -> list[Term]:
 
 
 def _one_of_each(terms: Iterable[Term]) -> list[Term]:
-    return list({term.eclass: term for term in _as_written(terms)}.values())
+    """Those that no concat has batched already: a second way only burdens extraction."""
+    return list({t.eclass: t for t in _as_written(terms) if not t.is_concatenated}.values())
 
 
 def _runs(
@@ -76,11 +80,19 @@ def _runs(
             growing.setdefault(k, []).append(member)
 
 
-def _stacked_at(members: Sequence[Term], rows: Size) -> Term:
+def _stacked_at(members: Sequence[Term], rows: Size) -> Equalities:
     value, axis, f = stacked(members)
     outer, inner = fresh((rows, quotient(members[0].numel, rows)))
     unify([outer, inner], f.result)
-    return value.arranged([outer, axis, inner])
+    equalities = [(concat(members, rows), value.arranged([outer, axis, inner]))]
+    if value.spans([axis, *f.result]) and without(value.axes, [axis]) == leaves(f.result):
+        # Readers absorb the view above, so the plain concat must be on offer below it too.
+        equalities.append((value.term, concat(members, extent(around(value.axes, [axis])[0]))))
+    return equalities
+
+
+def _widened_at(members: Sequence[Term], rows: Size) -> Equalities:
+    return [(concat(members, rows), widened(members, rows))]
 
 
 def _unstacked(members: Sequence[Term]) -> Equalities:
@@ -144,7 +156,7 @@ def _merged(members: Sequence[Term], shared: Term) -> Equalities:
 )
 def merge_siblings(matches: Matches) -> Equalities:
     families: dict[Hashable, dict[Term, Term]] = defaultdict(dict)
-    for term in _as_written(term for (term,) in matches):
+    for term in _one_of_each(term for (term,) in matches):
         for position in (0, 1):
             families[_sharing(term, position)].setdefault(term.eclass, term)
     for key, siblings in families.items():
