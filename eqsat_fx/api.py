@@ -1,30 +1,126 @@
-"""`optimize`: the engine on a graph, with no compile after it."""
+"""`optimize`: the engine on a model, with no compile after it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from torch import fx
+import torch
+from torch import fx, nn
+from torch.export import ExportedProgram
 
-from eqsat_fx.fx_input import job_for
+from eqsat_fx import internals
+from eqsat_fx.export_input import Examples, ExportInput, exported
+from eqsat_fx.fx_input import GraphInput
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import attempt
+from eqsat_fx.pipeline import Job, attempt
 from eqsat_fx.report import Report
+
+Program = Callable[..., Any] | ExportedProgram
 
 
 @dataclass(frozen=True)
 class Result:
-    module: Any
-    """Called as the program was."""
+    module: nn.Module
+    """Called as the program was, on the same parameters and buffers."""
     program: Any
-    """The optimized program, of the kind that was given."""
+    """An FX graph for an FX graph, the joint graph if asked for, or else an `ExportedProgram`."""
     report: Report
 
 
-def optimize(program: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Result:
-    """Optimizes `program` for inputs like `example_inputs`, and leaves it unchanged."""
+class Prepared(Protocol):
+    """A program as the engine takes it, and the way back."""
+
+    job: Job
+
+    @property
+    def original(self) -> nn.Module: ...
+
+    def finish(self, graph: fx.Graph | None) -> tuple[nn.Module, Any]:
+        """The module and the program of a `Result`. With no graph, those of the job as it is."""
+
+
+def optimize(
+    program: Program,
+    example_inputs: Sequence[Any] | torch.Tensor | None = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    joint: bool = False,
+    freeze: bool = False,
+    **options: Any,
+) -> Result:
+    """Optimizes a module, a function, an FX graph or an exported program, and leaves it unchanged.
+
+    A module is traced by `torch.export`, which gets `dynamic_shapes`. An exported program needs no
+    examples. `joint` optimizes the forward and the backward as one graph. `freeze` gives up
+    training, and computes now what depends on the weights alone.
+    """
     chosen = Options.of(options)
-    job = job_for(program, example_inputs)
-    graph, report = attempt(job, chosen)
-    module = job.module if graph is None else fx.GraphModule(job.module, graph)
-    return Result(module, module, report)
+    prepared = prepare(
+        program,
+        example_inputs,
+        example_kwargs,
+        dynamic_shapes=dynamic_shapes,
+        joint=joint,
+        freeze=freeze,
+    )
+    with internals.autocast_as({}):
+        graph, report = attempt(prepared.job, chosen)
+    return Result(*prepared.finish(graph), report)
+
+
+def prepare(
+    program: Program,
+    example_inputs: Sequence[Any] | torch.Tensor | None = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    joint: bool = False,
+    freeze: bool = False,
+) -> Prepared:
+    """Traces `program` if it is no graph yet. The arguments are those of `optimize`."""
+    examples = examples_for(program, example_inputs, example_kwargs)
+    if joint and freeze:
+        raise ValueError("joint=True is for training and freeze=True for inference: pass one")
+    if dynamic_shapes is not None and (joint or _is_graph(program)):
+        raise ValueError("dynamic_shapes is for a model that is yet to be traced, without joint")
+    if isinstance(program, ExportedProgram) and not joint:
+        return ExportInput(program, examples, freeze)
+    if examples is None:
+        raise ValueError("example_inputs is needed: the program holds no examples of its own")
+    if isinstance(program, fx.GraphModule) and _is_graph(program) and not joint:
+        return GraphInput(program, *examples, freeze)
+    if not isinstance(program, ExportedProgram):
+        program = exported(program, examples, dynamic_shapes)
+    if joint:
+        from eqsat_fx.joint_input import JointInput
+
+        return JointInput(program.module(check_guards=False), examples)
+    return ExportInput(program, examples, freeze)
+
+
+def examples_for(program: Any, args: Any, kwargs: Any) -> Examples | None:
+    """The arguments and keywords that were given, or else those that `program` holds."""
+    if isinstance(program, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise TypeError("TorchScript cannot be optimized: pass the module that was scripted")
+    if not (callable(program) or isinstance(program, ExportedProgram)) or isinstance(program, type):
+        raise TypeError(
+            "expected an nn.Module, a function, an fx.GraphModule or an ExportedProgram, "
+            f"not {program.__name__ if isinstance(program, type) else type(program).__name__}"
+        )
+    if args is None and kwargs is None:
+        return program.example_inputs if isinstance(program, ExportedProgram) else None
+    args = () if args is None else (args,) if isinstance(args, torch.Tensor) else args
+    if not isinstance(args, list | tuple):
+        raise TypeError(
+            f"example_inputs must be a tuple of arguments, not {type(args).__name__}. "
+            "Keywords go in example_kwargs."
+        )
+    return tuple(args), dict(kwargs or {})
+
+
+def _is_graph(program: Any) -> bool:
+    """False too for an FX graph that calls submodules, which tracing has to look into."""
+    if not isinstance(program, fx.GraphModule):
+        return isinstance(program, ExportedProgram)
+    return all(x.target == "_guards_fn" for x in program.graph.find_nodes(op="call_module"))

@@ -1,6 +1,8 @@
 """Prepares a user's FX graph for the engine: a copy whose nodes carry fake example values."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -8,31 +10,68 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from eqsat_fx import internals
+from eqsat_fx.freezing import fold_attributes
 from eqsat_fx.pipeline import Job
 from eqsat_fx.values import SYMBOLIC, tensors_in, value_of
 
 
-def job_for(program: fx.GraphModule, example_inputs: Sequence[Any]) -> Job:
+class GraphInput:
+    """An FX graph, which comes back as one."""
+
+    def __init__(
+        self, program: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any], freeze: bool
+    ) -> None:
+        self.original, self.freeze = program, freeze
+        self.job = job_for(program, _positional(program, args, kwargs), inference=freeze)
+        if freeze:
+            weights = self.job.module.graph.find_nodes(op="get_attr")
+            self.job = replace(self.job, frozen={node.name for node in weights})
+
+    def finish(self, graph: fx.Graph | None) -> tuple[fx.GraphModule, fx.GraphModule]:
+        module = fx.GraphModule(self.job.module, graph or self.job.module.graph)
+        if self.freeze:
+            module = fold_attributes(module)
+        return module, module
+
+
+def job_for(
+    program: fx.GraphModule, example_inputs: Sequence[Any], *, inference: bool = False
+) -> Job:
     module = fx.GraphModule(program, internals.copy_graph(program.graph))
-    inputs = module.graph.find_nodes(op="placeholder")
     examples = _flattened(module.graph, example_inputs)
     stage = _stage(module.graph)
-    traced = [value_of(node) for node in inputs]
+    traced = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
     if _is_symbolic(traced):
         # The graph was traced for all sizes, and must stay right for all of them.
-        fakes = [_like(value, example) for value, example in zip(traced, examples, strict=True)]
-        examples = fakes
+        examples = [like(value, example) for value, example in zip(traced, examples, strict=True)]
+    propagate(module, examples, differentiable=stage == "forward" and not inference)
+    return Job(module, "inference" if inference and stage == "forward" else stage)
+
+
+def like(traced: Any, example: Any) -> Any:
+    """The fake value that was traced, needing a gradient if `example` does."""
+    if not isinstance(traced, torch.Tensor):
+        return example if traced is None else traced
+    return traced.detach().requires_grad_(getattr(example, "requires_grad", False))
+
+
+def propagate(module: fx.GraphModule, examples: Sequence[Any], *, differentiable: bool) -> None:
+    """Gives every node a fake value that shares storage and needs a gradient as the real one."""
     mode = internals.detect_fake_mode(examples) or internals.FakeTensorMode(
         shape_env=ShapeEnv(), static_shapes=True
     )
-    _Propagation(module, mode).propagate(examples, stage == "forward")
-    return Job(module, stage)
+    _Propagation(module, mode).propagate(examples, differentiable)
 
 
-def _flattened(graph: fx.Graph, example_inputs: Any) -> list[Any]:
-    given = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
-    if not isinstance(given, list | tuple):
-        raise TypeError(f"example_inputs must be a tuple of arguments, not {type(given).__name__}")
+def _positional(module: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if not kwargs:
+        return args
+    bound = inspect.signature(module.forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return list(bound.arguments.values())
+
+
+def _flattened(graph: fx.Graph, given: Sequence[Any]) -> list[Any]:
     inputs = graph.find_nodes(op="placeholder")
     examples = list(graph.process_inputs(*given))
     examples += [node.args[0] for node in inputs[len(examples) :] if node.args]
@@ -59,12 +98,6 @@ def _is_symbolic(values: Sequence[Any]) -> bool:
     return any(isinstance(x, SYMBOLIC) for x in (*values, *sizes))
 
 
-def _like(traced: Any, example: Any) -> Any:
-    if not isinstance(traced, torch.Tensor):
-        return example if traced is None else traced
-    return traced.detach().requires_grad_(getattr(example, "requires_grad", False))
-
-
 class _Propagation(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, mode: internals.FakeTensorMode) -> None:
         super().__init__(module)
@@ -88,5 +121,6 @@ class _Propagation(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         value = self._fake(super().run_node(n))
         n.meta.pop("example_value", None)
-        n.meta["val"] = value
+        if not isinstance(value, torch.nn.Module):
+            n.meta["val"] = value
         return value
