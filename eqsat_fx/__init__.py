@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from eqsat_fx.api import Result, optimize
     from eqsat_fx.backend import reports
+    from eqsat_fx.explaining import explain
     from eqsat_fx.pipeline import OptimizationWarning
     from eqsat_fx.report import Report
 
@@ -14,10 +15,11 @@ _HOMES = {
     "OptimizationWarning": "pipeline",
     "Report": "report",
     "Result": "api",
+    "explain": "explaining",
     "optimize": "api",
     "reports": "backend",
 }
-__all__ = ["OptimizationWarning", "Report", "Result", "optimize", "reports"]
+__all__ = ["OptimizationWarning", "Report", "Result", "explain", "optimize", "reports"]
 
 
 def __getattr__(name: str) -> Any:

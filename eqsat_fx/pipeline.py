@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -17,14 +17,15 @@ from eqsat_fx.emit import Emitter
 from eqsat_fx.encode import encode
 from eqsat_fx.extract import cost
 from eqsat_fx.options import Options
-from eqsat_fx.provenance import rewrites
+from eqsat_fx.provenance import Comparison
 from eqsat_fx.rebuild import rebuild
 from eqsat_fx.regions import UnknownModeError, find_regions
-from eqsat_fx.report import Report
+from eqsat_fx.report import Report, Totals
 from eqsat_fx.rewrites import setting
 from eqsat_fx.saturate import Saturation
 from eqsat_fx.tracing import Tracer
 from eqsat_fx.values import tensors_in, value_of
+from eqsat_fx.why_not import unfused
 
 MAX_GRAPH_NODES = 200_000
 """A larger graph is declined. The joint graph of a 100-layer transformer has about 25,000."""
@@ -92,7 +93,7 @@ class Engine:
         self.encoded = encode(self.graph, self.egraph, Tracer(self.fake_mode), self.regions, frozen)
 
     def price(self) -> Priced:
-        model = _cost_model(self.options)
+        model = _cost_model(self)
         return price(self.egraph, self.encoded, model, freezing=bool(self.job.frozen))
 
     def extract(self, priced: Priced) -> Choice:
@@ -108,18 +109,22 @@ class Engine:
         return emitter.finished()
 
     def report(self, choice: Choice, graph: fx.Graph) -> Report:
+        job, saturation = self.job, self.saturation
+        comparison = Comparison(self.egraph, self.encoded, choice, self.emitted, graph)
+        rewrites = comparison.rewrites()
+        decisive = {rewrite.rule for rewrite in rewrites}
         return Report(
-            stage=self.job.stage,
-            rewrites=rewrites(self.egraph, choice, graph),
-            nodes_before=len(self.graph.nodes),
-            nodes_after=len(graph.nodes),
-            cost_before=sum(choice.costs[term] for term in choice.written.values()),
-            cost_after=sum(choice.costs[term] for term in choice.chosen.values()),
+            job.stage,
+            rewrites,
+            *comparison.totals(freezing=bool(job.frozen)),
+            unfused=unfused(self.encoded, saturation, choice),
             enodes=len(self.egraph.terms),
-            iterations=self.saturation.iterations,
-            applied=dict(+self.saturation.applied),
-            stopped_by=self.saturation.stopped_by,
-            seconds=self.seconds,
+            iterations=tuple(saturation.iterations),
+            applied=dict(+saturation.applied),
+            laws={rule.name: rule.law for rule in self.egraph.rules if rule.name in decisive},
+            seconds=dict(self.seconds),
+            stopped_by=saturation.stopped_by,
+            graphs=None if job.for_inductor else comparison.graphs(rewrites),
         )
 
 
@@ -134,8 +139,8 @@ def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
             choice = engine.extract(engine.price())
         with engine.active("rebuild"):
             graph = engine.rebuild(choice)
-            report = engine.report(choice, graph)
-    return graph, report
+        with engine.active("report"):
+            return graph, engine.report(choice, graph)
 
 
 def attempt(job: Job, options: Options) -> tuple[fx.Graph | None, Report]:
@@ -146,7 +151,7 @@ def attempt(job: Job, options: Options) -> tuple[fx.Graph | None, Report]:
             raise ValueError(f"the graph has {size:,} nodes, and the limit is {MAX_GRAPH_NODES:,}")
         return run(job, options)
     except UnknownModeError as reason:
-        return None, Report(job.stage, nodes_before=size, nodes_after=size, declined=str(reason))
+        return None, _unchanged(job, str(reason))
     except Exception as error:
         if options.strict:
             raise
@@ -156,15 +161,21 @@ def attempt(job: Job, options: Options) -> tuple[fx.Graph | None, Report]:
 def failed(job: Job, reason: str) -> Report:
     message = f"eqsat left a graph unoptimized ({reason}). Pass strict=True to raise instead."
     warnings.warn(message, OptimizationWarning, stacklevel=3)
-    size = len(job.module.graph.nodes)
-    return Report(job.stage, nodes_before=size, nodes_after=size, declined=reason, failed=True)
+    return replace(_unchanged(job, reason), failed=True)
 
 
-def _cost_model(options: Options) -> cost.CostModel:
+def _unchanged(job: Job, reason: str) -> Report:
+    size = Totals(nodes=len(job.module.graph.nodes))
+    return Report(job.stage, before=size, after=size, declined=reason)
+
+
+def _cost_model(engine: Engine) -> cost.CostModel:
+    options, egraph = engine.options, engine.egraph
     if callable(options.cost):
         return cost.custom(options.cost)
     if options.cost == "measured":
-        from eqsat_fx.extract.measured import measured
+        from eqsat_fx.extract.measured import measured, settled
 
-        return measured()
+        root = engine.encoded.terms[engine.graph.output_node()]
+        return measured(settled(egraph.terms, egraph.retired, root), engine.deadline)
     return cost.analytic

@@ -1,94 +1,209 @@
-"""Works out which rules led to the chosen program, and what each change saves."""
+"""Compares the rebuilt graph with the program: what changed, by which rules, and what it saves."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import fx
 
 from eqsat_fx.choose import Choice
-from eqsat_fx.egraph import EGraph
-from eqsat_fx.encode import Verbatim
-from eqsat_fx.report import Rewrite
-from eqsat_fx.rewrites.rules import SCHEDULE
-from eqsat_fx.rewrites.sizes import shape_of
+from eqsat_fx.describing import lines, module_path, source_line
+from eqsat_fx.egraph import EGraph, Step
+from eqsat_fx.emit import Emitted
+from eqsat_fx.encode import Encoded, Verbatim
+from eqsat_fx.report import Line, Rewrite, Totals
+from eqsat_fx.rewrites.indexed import View
+from eqsat_fx.rewrites.rules import RULES, SCHEDULE
 from eqsat_fx.rewrites.term import Term
-from eqsat_fx.values import is_plain, value_of
+from eqsat_fx.values import storages, tensors_in, value_of
 
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n\s*(.*)')
+SHARED = "common_subexpression"
+"""Stands for the rule where the e-graph by itself found that a value is computed twice."""
+
 _RANK = {phase.name: i for i, phase in enumerate(SCHEDULE)}
+_BUILT_IN = frozenset(RULES)
+T = TypeVar("T")
 
 
-def rewrites(egraph: EGraph, choice: Choice, rebuilt: fx.Graph) -> list[Rewrite]:
-    heads = [c for c, term in choice.written.items() if choice.chosen.get(c, term) is not term]
-    heads = [
-        c
-        for c in sorted(heads, key=lambda c: c.number)
-        if not isinstance(choice.chosen[c].op, Verbatim)
-    ]
-    added = {c: term for c, term in choice.chosen.items() if c not in choice.written}
-    removed = {c: term for c, term in choice.written.items() if c not in choice.chosen}
-    found = []
-    for eclass in heads:
-        new, old = _take(choice.chosen[eclass], added), _take(choice.written[eclass], removed)
-        saving = sum(choice.costs[x] for x in old) - sum(choice.costs[x] for x in new)
-        node, names = old[0].op.node, tuple(x.op.node.name for x in old)
-        found.append(Rewrite(node.name, _rules(egraph, new), saving, names, source_line(node)))
-    return found + _eliminated(egraph, choice, rebuilt, {name for r in found for name in r.removed})
+@dataclass
+class _Change:
+    """An e-class that the rebuilt graph gets another way, and all that only served to get it."""
+
+    node: fx.Node
+    old: list[fx.Node]
+    new: list[Term]
+    emitted: list[fx.Node]
 
 
-def _take(term: Term, pool: dict[Term, Term]) -> list[Term]:
-    """`term`, and the terms of `pool` that it needs, which leave the pool."""
-    taken = [term]
-    for reader in taken:
-        taken += [pool.pop(x) for x in dict.fromkeys(reader.operands) if x in pool]
-    return taken
+class Comparison:
+    def __init__(
+        self,
+        egraph: EGraph,
+        encoded: Encoded,
+        choice: Choice,
+        values: Mapping[Term, Emitted],
+        rebuilt: fx.Graph,
+    ) -> None:
+        self.egraph, self.encoded, self.choice = egraph, encoded, choice
+        self.values, self.rebuilt = values, rebuilt
+        self.copies: dict[fx.Node, fx.Node] = {
+            term.op.node: values[eclass].node
+            for eclass, term in choice.chosen.items()
+            if isinstance(term.op, Verbatim)
+        }
+        """For each node that stays, its copy in the rebuilt graph."""
+        live = _reached([encoded.graph.output_node(), *self.copies], lambda x: x.all_input_nodes)
+        self.live = set(live)
+        self.gone = {x for x in live if x not in self.copies and x.op.startswith("call")}
+        copied = set(self.copies.values())
+        self.fresh = {x for x in rebuilt.nodes if x not in copied and x.op.startswith("call")}
+
+    def rewrites(self) -> list[Rewrite]:
+        changes, costs, terms = self._changes(), self.choice.costs, self.encoded.terms
+        sharing = Counter[object](x for change in changes for x in (*change.old, *change.new))
+        proofs = defaultdict(list)
+        for term, step in self.egraph.identities:
+            proofs[self.egraph.origins[term.number]].append(step)
+        found, told = [], set[fx.Node]()
+        for change in changes:
+            removed, added = (
+                [x for x in nodes if x not in told] for nodes in (change.old, change.emitted)
+            )
+            told.update(removed, added)
+            if self._only_respells(removed, added):
+                continue
+            saving = sum(costs[terms[x]] / sharing[x] for x in change.old)
+            saving -= sum(costs[x] / sharing[x] for x in change.new)
+            made = [self.egraph.steps[x.number] for x in change.new]
+            # A proof about a node that went is the cause only if no new term is.
+            steps = list(filter(None, made)) or [s for x in change.old for s in proofs[x]]
+            names = (tuple(x.name for x in nodes) for nodes in (removed, added))
+            node, rules = change.node, self._rules(steps)
+            found.append(Rewrite(node.name, rules, saving, next(names), next(names), *_place(node)))
+        return found
+
+    def totals(self, *, freezing: bool) -> tuple[Totals, Totals]:
+        """Of the program, and of the rebuilt graph."""
+        before = [term for node, term in self.encoded.terms.items() if node in self.live]
+        after = list(self.choice.chosen.values())
+        amounts = {x: _amounts(x, freezing) for x in dict.fromkeys([*before, *after])}
+
+        def total(graph: fx.Graph, terms: list[Term]) -> Totals:
+            kernels, flops, size = (round(sum(amounts[x][i] for x in terms)) for i in range(3))
+            seconds = sum(self.choice.costs[x] for x in terms)
+            return Totals(len(graph.nodes), kernels, flops, size, seconds)
+
+        return total(self.encoded.graph, before), total(self.rebuilt, after)
+
+    def graphs(self, rewrites: Sequence[Rewrite]) -> tuple[list[Line], list[Line]]:
+        removed = {name for rewrite in rewrites for name in rewrite.removed}
+        added = {name for rewrite in rewrites for name in rewrite.added}
+        return (
+            lines(self.encoded.graph, lambda node: node.name in removed),
+            lines(self.rebuilt, lambda node: node.name in added),
+        )
+
+    def _changes(self) -> list[_Change]:
+        chosen, terms = self.choice.chosen, self.encoded.terms
+        members: dict[Term, list[fx.Node]] = defaultdict(list)
+        for node in self.encoded.graph.nodes:
+            if node in self.gone and terms[node].eclass in chosen:
+                members[terms[node].eclass].append(node)
+        heads = {c: nodes for c, nodes in members.items() if self._stands_alone(c, nodes)}
+        inner = self.gone.difference(*heads.values())
+        ends = {c for c, term in chosen.items() if c in heads or isinstance(term.op, Verbatim)}
+        changes = []
+        for eclass, nodes in heads.items():
+            old = _reached(nodes, lambda x: [y for y in x.all_input_nodes if y in inner])
+            new = _reached(
+                [] if isinstance(chosen[eclass].op, Verbatim) else [chosen[eclass]],
+                lambda x: [chosen[y] for y in x.operands if y not in ends],
+            )
+            changes.append(_Change(nodes[0], old, new, []))
+        self._attribute(changes, heads)
+        return changes
+
+    def _stands_alone(self, eclass: Term, nodes: list[fx.Node]) -> bool:
+        """False for what only feeds another change: a view, or a value that was at hand anyway."""
+        if any(user in self.copies for node in nodes for user in node.users):
+            return True
+        term = self.choice.chosen[eclass]
+        if isinstance(term.op, View):
+            return term.operands[0] not in self.choice.written
+        return not isinstance(term.op, Verbatim) and not all(map(self._is_view, nodes))
+
+    def _attribute(self, changes: list[_Change], heads: Mapping[Term, list[fx.Node]]) -> None:
+        """Gives each new node to the first change that needs it."""
+        left = set(self.fresh)
+        for change, (eclass, nodes) in zip(changes, heads.items(), strict=True):
+            results = [self.values[eclass].node]
+            for node in nodes:
+                for user in (x for x in node.users if x in self.copies):
+                    pairs = zip(_arguments(user), _arguments(self.copies[user]), strict=True)
+                    results += [new for old, new in pairs if old is node]
+            change.emitted = _reached(
+                [x for x in results if isinstance(x, fx.Node) and x in left],
+                lambda x: [y for y in x.all_input_nodes if y in left],
+            )
+            left.difference_update(change.emitted)
+
+    def _is_view(self, node: fx.Node) -> bool:
+        term = self.encoded.terms[node]
+        parts = term.op.parts or [term.definition]
+        return all(isinstance(part.op, View) for part in parts)
+
+    def _only_respells(self, removed: list[fx.Node], added: list[fx.Node]) -> bool:
+        """True if views or sizes merely came back as other nodes, no fewer and no cheaper."""
+        old, new = ([x for x in nodes if tensors_in(value_of(x))] for nodes in (removed, added))
+        if not all(map(self._is_view, old)):
+            return False
+        return len(new) >= len(old) and sum(map(_allocates, new)) >= sum(map(_allocates, old))
+
+    def _rules(self, last: Iterable[Step]) -> tuple[str, ...]:
+        made_by = self.egraph.steps
+        steps = _reached(last, lambda step: filter(None, (made_by[x.number] for x in step.matched)))
+        rules = sorted(
+            dict.fromkeys(step.rule for step in steps),
+            key=lambda rule: (rule in _BUILT_IN, -_RANK.get(rule.phase, 0)),
+        )
+        return tuple(dict.fromkeys(rule.name for rule in rules)) or (SHARED,)
 
 
-def _rules(egraph: EGraph, terms: Iterable[Term]) -> tuple[str, ...]:
-    steps = list(dict.fromkeys(filter(None, (egraph.steps[x.number] for x in terms))))
-    seen = set(steps)
-    for step in steps:
-        earlier = [egraph.steps[x.number] for x in step.matched]
-        steps += [s for s in dict.fromkeys(earlier) if s and s not in seen]
-        seen.update(filter(None, earlier))
-    rules = sorted(dict.fromkeys(s.rule for s in steps), key=lambda rule: -_RANK.get(rule.phase, 0))
-    return tuple(rule.name for rule in rules) or ("congruence",)
+def _reached(start: Iterable[T], following: Callable[[T], Iterable[T]]) -> list[T]:
+    found = list(dict.fromkeys(start))
+    seen = set(found)
+    for item in found:
+        for other in following(item):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found
 
 
-def _eliminated(egraph: EGraph, choice: Choice, rebuilt: fx.Graph, told: set[str]) -> list[Rewrite]:
-    """Nodes that turned out to equal a value which the program has anyway."""
-    kept = {node.name for node in rebuilt.nodes} | told
-    # A reshape that a kept node needs comes back as a new node.
-    shapes = {_reshape_key(node) for node in rebuilt.nodes if "original_aten" in node.meta}
-    found: Mapping[str, Rewrite] = {
-        node.name: Rewrite(node.name, (step.rule.name,), 0, (node.name,), source_line(node))
-        for term, step in egraph.identities
-        if (node := egraph.origins[term.number]).name not in kept
-        and term.eclass in choice.chosen
-        and egraph.steps[term.number] is None
-        and _stands_for(node, term, choice)
-        and not (_changes_shape(node) and _reshape_key(node) in shapes)
-    }
-    return list(found.values())
+def _place(node: fx.Node) -> tuple[str, str]:
+    return source_line(node), module_path(node)
 
 
-def _stands_for(node: fx.Node, term: Term, choice: Choice) -> bool:
-    value = value_of(node)
-    return is_plain(value) and getattr(choice.chosen[term.eclass].op, "node", None) is not node
+def _arguments(node: fx.Node) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return found
 
 
-def _reshape_key(node: fx.Node) -> object:
-    return shape_of(value_of(node)) if is_plain(value_of(node)) else None
+def _allocates(node: fx.Node) -> bool:
+    inputs = storages([value_of(x) for x in node.all_input_nodes])
+    return set(storages(value_of(node))).isdisjoint(inputs)
 
 
-def _changes_shape(node: fx.Node) -> bool:
-    return bool(node.all_input_nodes) and _reshape_key(node) != _reshape_key(
-        node.all_input_nodes[0]
+def _amounts(term: Term, freezing: bool) -> tuple[float, float, float]:
+    """Kernels, FLOPs and bytes. A node as written counts as the terms that it is priced as."""
+    parts = [term]
+    if isinstance(term.op, Verbatim) and (term.op.parts or term.definition is not term):
+        parts = [x for x in term.op.parts if not x.op.runnable] or term.op.parts
+    works = [x.op.work(x) for x in parts if not (freezing and x.facts.frozen)]
+    return (
+        sum(work.loops + work.calls for work in works),
+        sum(work.flops for work in works),
+        sum(work.read + work.written for work in works),
     )
-
-
-def source_line(node: fx.Node) -> str:
-    """The innermost line of the node's stack that is not torch's own."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]", frame[0])] or frames
-    return "{}:{}: {}".format(*own[-1]) if own else ""

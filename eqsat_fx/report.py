@@ -1,13 +1,31 @@
-"""What the optimizer did to one graph."""
+"""What the optimizer did to one graph, as plain data that holds on to no graph or tensor."""
 
-from collections import Counter
+import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from eqsat_fx.saturate import Iteration
 
+MAX_LINES = 12
+"""The most kinds of rewrite that `str(report)` lists."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """What the cost model predicts for one run of a graph, once Inductor has fused it."""
+
+    nodes: int = 0
+    kernels: int = 0
+    flops: int = 0
+    bytes: int = 0
+    """Read and written."""
+    seconds: float = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Rewrite:
     """One value of the program that is now computed another way."""
 
@@ -15,28 +33,58 @@ class Rewrite:
     rules: tuple[str, ...]
     """The rules that led to it, the decisive one first."""
     saving: float
-    """Predicted, in seconds. Work that rewrites share is charged to the first of them."""
+    """Predicted, in seconds. Work that rewrites share is split evenly among them."""
     removed: tuple[str, ...]
+    added: tuple[str, ...]
+    """Nodes of the new graph, as `removed` are of the old. A shared one is listed once."""
     source: str
     """The user's line, as `file:line: code`, where the graph records it."""
+    module: str
+    """Such as `encoder.layer.3.attention`, where the graph records it."""
 
     @property
     def rule(self) -> str:
         return self.rules[0]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class Unfused:
+    """A softmax between two matmuls that did not become fused attention."""
+
+    node: str
+    reason: str
+    rule: str | None
+    """The rule whose condition failed, if one did."""
+    costs: tuple[float, float] | None
+    """If cost decided: the predicted seconds that fusing would save, and that it would spend."""
+    source: str
+    module: str
+
+
+class Line(NamedTuple):
+    """One node of a graph."""
+
+    name: str
+    operator: str
+    inputs: tuple[str, ...]
+    type: str
+    changed: bool
+
+
+@dataclass(frozen=True, repr=False)
 class Report:
     stage: str
     rewrites: Sequence[Rewrite] = ()
-    nodes_before: int = 0
-    nodes_after: int = 0
-    cost_before: float = 0
-    cost_after: float = 0
+    """Empty exactly when the new graph does the same work as the old."""
+    before: Totals = Totals()
+    after: Totals = Totals()
+    unfused: Sequence[Unfused] = ()
     enodes: int = 0
     iterations: Sequence[Iteration] = ()
     applied: Mapping[str, int] = field(default_factory=dict)
     """How often each rule added to the e-graph, whether or not extraction chose the result."""
+    laws: Mapping[str, str] = field(default_factory=dict)
+    """The law of each rule that is decisive in a rewrite."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     stopped_by: str | None = None
     """The budget that ended saturation early."""
@@ -45,16 +93,80 @@ class Report:
     failed: bool = False
     cached: bool = False
     """Inductor's cache served the compile, so the optimizer did not run."""
+    graphs: tuple[Sequence[Line], Sequence[Line]] | None = None
+    """Before and after. The backend's reports, of which many are kept, go without."""
 
-    def __str__(self) -> str:
+    def alike(self) -> list[list[Rewrite]]:
+        """The rewrites grouped by rule and source line, the greatest saving first."""
+        groups = defaultdict(list)
+        for rewrite in self.rewrites:
+            groups[rewrite.rule, rewrite.source].append(rewrite)
+        return sorted(groups.values(), key=lambda group: -round(saving(group), 8))
+
+    def unfused_alike(self) -> list[list[Unfused]]:
+        groups = defaultdict(list)
+        for softmax in self.unfused:
+            groups[softmax.reason, softmax.source].append(softmax)
+        return list(groups.values())
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but the graphs, as data that `json.dumps` takes."""
+        return {name: value for name, value in vars(self).items() if name != "graphs"} | {
+            "rewrites": [{"rule": x.rule, **asdict(x)} for x in self.rewrites],
+            "before": asdict(self.before),
+            "after": asdict(self.after),
+            "unfused": [asdict(x) for x in self.unfused],
+            "iterations": [x._asdict() for x in self.iterations],
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML file, which needs no network and runs no script."""
+        from eqsat_fx.report_html import page
+
+        Path(path).write_text(page(self), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        from eqsat_fx.report_html import fragment
+
+        return fragment(self)
+
+    def __repr__(self) -> str:
         if self.cached:
             return "served from Inductor's cache: the optimizer did not run"
         if self.declined:
             return f"{self.stage} graph left unchanged: {self.declined}"
+        before, after, groups = self.before, self.after, self.alike()
         lines = [
-            f"{self.stage} graph: {self.nodes_before} -> {self.nodes_after} nodes, predicted "
-            f"{self.cost_before * 1e3:.3g} -> {self.cost_after * 1e3:.3g} ms"
+            f"{self.stage} graph: {before.nodes} -> {after.nodes} nodes, predicted "
+            f"{duration(before.seconds)} -> {duration(after.seconds)}"
             + (f", stopped by {self.stopped_by}" if self.stopped_by else "")
         ]
-        counts = Counter(rewrite.rule for rewrite in self.rewrites)
-        return "\n".join([*lines, *(f"  {n} x {rule}" for rule, n in counts.most_common())])
+        for group in groups[:MAX_LINES]:
+            saved = f", saves {duration(saving(group))}" if saving(group) >= 1e-7 else ""
+            lines.append(f"  {len(group)} x {group[0].rule}{saved}{_at(group[0].source)}")
+        if rest := sum(map(len, groups[MAX_LINES:])):
+            lines.append(f"  and {rest} more")
+        for first, *others in self.unfused_alike():
+            lines.append(f"  {1 + len(others)} x not fused: {first.reason}{_at(first.source)}")
+        return "\n".join(lines)
+
+
+def saving(rewrites: Sequence[Rewrite]) -> float:
+    return sum(rewrite.saving for rewrite in rewrites)
+
+
+def duration(seconds: float) -> str:
+    for unit, name in ((1, "s"), (1e-3, "ms"), (1e-6, "us")):
+        if abs(seconds) >= unit * 0.9995:
+            return f"{seconds / unit:.3g} {name}"
+    return f"{round(seconds * 1e6, 1) + 0:g} us"
+
+
+def split_source(source: str) -> tuple[str, str]:
+    """`file:line` without the folders, and the code."""
+    place, _, code = source.partition(": ")
+    return os.path.basename(place), code
+
+
+def _at(source: str) -> str:
+    return f" ({split_source(source)[0]})" if source else ""
