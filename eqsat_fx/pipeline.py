@@ -16,6 +16,7 @@ from eqsat_fx.egraph import EGraph
 from eqsat_fx.emit import Emitter
 from eqsat_fx.encode import encode
 from eqsat_fx.extract import cost
+from eqsat_fx.kernels import without_idle_stores
 from eqsat_fx.options import Options
 from eqsat_fx.provenance import Comparison
 from eqsat_fx.rebuild import rebuild
@@ -106,7 +107,7 @@ class Engine:
         symbols, autocast = self.encoded.symbols, self.regions.autocast
         emitter = Emitter(self.graph, symbols, self.fake_mode, autocast, table)
         self.emitted = rebuild(self.encoded, choice.chosen, self.egraph.origins, emitter)
-        return emitter.finished()
+        return without_idle_stores(emitter.finished())
 
     def report(self, choice: Choice, graph: fx.Graph) -> Report:
         job, saturation = self.job, self.saturation

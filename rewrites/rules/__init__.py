@@ -9,6 +9,7 @@ from eqsat_fx.rewrites.rules import (
     attention_backward,
     batch,
     concat,
+    epilogue,
     fold,
     narrow,
     noop,
@@ -43,7 +44,18 @@ SCHEDULE = (
     Phase("kernels", 16),
 )
 
-_MODULES = (noop, concat, batch, softmax, attention, attention_backward, algebra, narrow, fold)
+_MODULES = (
+    noop,
+    concat,
+    batch,
+    softmax,
+    attention,
+    attention_backward,
+    algebra,
+    narrow,
+    fold,
+    epilogue,
+)
 RULES: tuple[Rule, ...] = tuple(
     value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule)
 )

@@ -1,0 +1,158 @@
+"""Epilogues: a matmul does the elementwise work after it, and still stores what else is read."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Any
+
+import egglog
+import torch.nn.functional as F
+
+from eqsat_fx.rewrites.axes import among, leaves
+from eqsat_fx.rewrites.chains import Chain, readers_of
+from eqsat_fx.rewrites.indexed import Indexed, opened
+from eqsat_fx.rewrites.language import EClass, member, named, operand, tagged
+from eqsat_fx.rewrites.operators.attention import Scores
+from eqsat_fx.rewrites.operators.constants import number
+from eqsat_fx.rewrites.operators.contraction import Contract, plan
+from eqsat_fx.rewrites.operators.epilogue import (
+    KERNELS,
+    Accumulator,
+    add_matmul,
+    has_kernel,
+    matmul_epilogue,
+)
+from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
+from eqsat_fx.rewrites.refusal import Refusal, require
+from eqsat_fx.rewrites.rule import Equalities, Example, Family
+from eqsat_fx.rewrites.term import Term
+
+rule = Family("epilogue", phase="kernels")
+in_chain = egglog.relation("in_chain", EClass, egg_fn="in_chain")
+near_chain = egglog.relation("near_chain", EClass, egg_fn="near_chain")
+GATED = Example(lambda x, a, b: F.silu(x @ a) * (x @ b), (5, 3), (3, 4), (3, 4), device="cuda")
+
+
+def _bias_beside(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Any]:
+    """The operand of `addition` that is `summand`, the other one, and the axes of their sum."""
+    require(not has_kernel(product), "the whole epilogue is weighed instead")
+    parts = getattr(addition.eclass.op, "parts", ())
+    require(not any(part.op.library for part in parts), "the program makes this call itself")
+    _, operands, result, _ = f = opened(addition)
+    require(len(operands) == 2 and addition.numel == product.numel, "the sum has another shape")
+    kinds = {(x.dtype, x.device) for x in (addition, product, *addition.operands)}
+    require(len(kinds) == 1, "the sum promotes")
+    return operands[f.position(summand)], operands[1 - f.position(summand)], result
+
+
+def _with_bias(y: Indexed, product: Term, bias: Indexed, scale: float) -> Indexed:
+    _, (x, w), _, over = y.open(product)
+    groups = plan(x.axes, w.axes, over)
+    for group in groups[:3]:
+        require(among(group, bias.axes) in ([], leaves(group)), "the bias needs a copy")
+    return add_matmul(groups, x, w, bias, scale)
+
+
+@rule(
+    named("add").using(Contract),
+    law="x @ w + b = addmm(b, x, w)",
+    example=Example(lambda x, w, b: x @ w + b, (5, 3), (3, 4), (4,)),
+)
+def add_in_matmul(addition: Term, product: Term) -> Term:
+    y, bias, result = _bias_beside(addition, product, product)
+    return _with_bias(y, product, bias, 1).arranged(result)
+
+
+@rule(
+    named("add").using(named("mul").using(Contract)),
+    law="(x @ w) * s + b = addmm(b, x, w, alpha=s)",
+    example=Example(lambda x, w, b: x @ w * 0.3 + b, (2, 5, 3), (2, 3, 4), (4,)),
+)
+def scale_in_matmul(addition: Term, scaling: Term, product: Term) -> Term:
+    scaled, bias, result = _bias_beside(addition, scaling, product)
+    y, factor = arguments(scaled.open(scaling))
+    scale = number(factor) or 0
+    require(1e-30 < abs(scale) < 1e30, "the scale is a tensor, zero or extreme")
+    return _with_bias(y, product, bias, float(scale)).arranged(result)
+
+
+@rule(
+    Pointwise.using(Contract),
+    law="x @ w = accumulator(x, w), where a Triton kernel can run",
+    example=GATED,
+)
+def start_epilogue(reader: Term, product: Term) -> Equalities:
+    require(has_kernel(product), "no kernel of ours can run here")
+    _, (x, w), _, over = opened(product)
+    groups = plan(x.axes, w.axes, over)
+    require(groups.m and groups.n, "an operand is a vector")
+    yield product, Term(Accumulator(product.op), product.operands)
+
+
+def _near_chain() -> Iterator[Any]:
+    """Works forward from each accumulator through pointwise terms, and one reader beyond."""
+    n, i = egglog.vars_("n i", egglog.i64)
+    result, x = egglog.vars_("result x", EClass)
+    is_start = tagged(n, egglog.String("Accumulator")), member(n, x)
+    yield egglog.rule(*is_start).then(in_chain(x), near_chain(x))
+    reads = in_chain(x), operand(n, i, x), member(n, result)
+    yield egglog.rule(*reads).then(near_chain(result))
+    yield egglog.rule(*reads, tagged(n, egglog.String("Pointwise"))).then(in_chain(result))
+
+
+def _fused(chain: Chain) -> Equalities:
+    epilogue, extras, storable = chain.epilogue()
+    count = len(chain.products)
+    require(sum(x.startswith("p") for x in epilogue.operands) == count, "a product is not read")
+    operands = [chain.x, *chain.weights, *extras]
+    kernel, stored = matmul_epilogue(chain.plan, operands, count, epilogue, list(storable))
+    if not KERNELS.pays(kernel.op.problem(kernel)):
+        require(epilogue.is_bias and extras[0].dtype == chain.x.dtype, "the library is faster")
+        stored = {"t0": add_matmul(chain.plan, *operands)}  # type: ignore[arg-type]
+    return [(storable[name].term, x.arranged(storable[name].axes)) for name, x in stored.items()]
+
+
+def _gated_pairs(products: Sequence[Term], readers: dict[Term, list[Term]]) -> Iterator[Chain]:
+    """Two products of one operand, if a pointwise term follows from both."""
+    families = defaultdict(list)
+    for product in products:
+        for position, x in enumerate(product.operands):
+            families[product.op, position, x, product.facts.backward].append(product)
+    for family in (family for family in families.values() if len(family) > 1):
+        after = {product: _followers(product, readers) for product in family}
+        for a, b in combinations(family, 2):
+            if after[a] & after[b]:
+                chain = Chain([a, b], readers)
+                if any(chain.behind(name) >= {"p0", "p1"} for name in chain.exits()):
+                    after[a] = after[b] = set()
+                    yield chain
+
+
+def _followers(product: Term, readers: dict[Term, list[Term]]) -> set[Term]:
+    found, pending = set(), [product.eclass]
+    while pending:
+        steps = {x.eclass for x in readers.get(pending.pop(), ()) if isinstance(x.op, Pointwise)}
+        pending += steps - found
+        found |= steps
+    return found
+
+
+@rule(
+    named("Accumulator", "Structured", "Verbatim").given(near_chain),
+    law="f(x @ a, x @ b, ...) and the values on the way to it are the stores of one kernel",
+    example=GATED,
+    together=lambda term: "all",
+    facts=_near_chain,
+)
+def fuse_epilogue(matches: Sequence[tuple[Term, ...]]) -> Equalities:
+    terms = [term for (term,) in matches]
+    readers = readers_of(terms)
+    started = {x.eclass for x in terms if isinstance(x.op, Accumulator)}
+    started -= {x.eclass for x in terms if isinstance(x.op, Scores)}
+    contractions = [x for x in terms if isinstance(x.op, Contract) and x.eclass in started]
+    pairs = list(_gated_pairs(contractions, readers))
+    for chain in [*pairs, *(Chain([product], readers) for product in contractions)]:
+        try:
+            yield from _fused(chain)
+        except Refusal:
+            continue
