@@ -7,6 +7,8 @@ from eqsat_fx.encode import Encoded, Verbatim
 from eqsat_fx.extract.cost import CostModel
 from eqsat_fx.extract.graph import CostGraph, ENode
 from eqsat_fx.extract.solve import extract
+from eqsat_fx.rewrites.indexed import Copy, View
+from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.term import Term
 
 FLOOR = 1e-9
@@ -62,10 +64,29 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         else:
             margin = LIBRARY_MARGIN if term.op.library else MARGIN
             total, label = (FLOOR + cost(term)) * margin, term.op.name
+            if copy := _unforeseen_copy(term):
+                total += 0 if freezing and term.facts.frozen else model(copy)
         terms.append(term)
         nodes.append(ENode(term.eclass.number, tuple(x.number for x in operands), total, label))
     root = encoded.terms[encoded.graph.output_node()]
     return Priced(CostGraph(nodes, [root.number]), terms, written)
+
+
+def _unforeseen_copy(term: Term) -> Term | None:
+    """Readers are priced by the definition of their operand. This is what they would overlook."""
+    expected = term.definition
+    if term is expected or term.dtype is None:
+        return None
+    unfused = _is_fusible(expected) and not _is_fusible(term)
+    transposed = isinstance(term.op, View) and term.op.transposes
+    return Term(Copy(), [term]) if unfused or transposed else None
+
+
+def _is_fusible(term: Term) -> bool:
+    for _ in range(4):
+        if isinstance(term.op, View | Slice):
+            term = term.operands[0].definition
+    return term.op.fusible and bool(term.operands)
 
 
 def choose(priced: Priced, time_limit: float, *, exact: bool = True) -> Choice:

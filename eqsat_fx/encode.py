@@ -6,7 +6,7 @@ operators are known also gets their terms, in the same e-class: that is what rul
 
 import operator
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -76,8 +76,9 @@ def encode(
         traces |= at_home
     encoded = Encoded(graph, {}, find_effects(graph, traces), regions, Symbols(graph))
     encoder = _Encoder(encoded, egraph, frozen)
-    for node in graph.nodes:
-        encoder.add(node, traces.get(node))
+    with setting.applied(replace(setting.current(), lifting=True)):
+        for node in graph.nodes:
+            encoder.add(node, traces.get(node))
     return encoded
 
 

@@ -22,6 +22,8 @@ class Machine:
     cache_bandwidth: float
     memory_bandwidth: float
     cache_bytes: float
+    page_faults: tuple[tuple[float, float], ...]
+    """From what size on a new buffer comes from the operating system, and the seconds a byte."""
     loop: float
     call: float
     batch_item: float
@@ -45,17 +47,19 @@ class Machine:
         compute = work.operations / self.operations
         compute += sum(self.matmul_seconds(shape, dtype) for shape in work.matmuls)
         traffic = self.traffic_seconds(work.read) + self.traffic_seconds(work.written)
+        traffic += sum(work.written * rate for size, rate in self.page_faults if work.written >= size)
         busy = max(compute, traffic) if self.overlaps else compute + traffic
         return busy + work.loops * self.loop + work.calls * self.call
 
 
 CPU = Machine(
-    flops={2: 4e10, 4: 9e10, 8: 4.5e10},
+    flops={2: 4e10, 4: 8.4e10, 8: 4.2e10},
     half_rate_at=(12, 6),
     operations=2.5e10,
-    cache_bandwidth=4e10,
-    memory_bandwidth=8e9,
-    cache_bytes=8e6,
+    cache_bandwidth=5e10,
+    memory_bandwidth=1.4e10,
+    cache_bytes=4e6,
+    page_faults=((6e6, 1.5e-10), (2**25, 5e-10)),
     loop=1e-6,
     call=6e-6,
     batch_item=1.5e-7,
@@ -70,6 +74,7 @@ GPU = Machine(
     cache_bandwidth=5e12,
     memory_bandwidth=2.6e12,
     cache_bytes=2e7,
+    page_faults=(),
     loop=4e-6,
     call=6e-6,
     batch_item=2e-9,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eqsat_fx.rewrites import layout
+from eqsat_fx.rewrites import layout, setting
 from eqsat_fx.rewrites.axes import (
     Axes,
     Axis,
@@ -62,6 +62,9 @@ class Indexed:
 
     def resolved(self, keeping: Axes = ()) -> Indexed:
         """The value behind any views, short of a view that supplies one of the axes `keeping`."""
+        return self if setting.current().lifting else self.behind_views(keeping)
+
+    def behind_views(self, keeping: Axes = ()) -> Indexed:
         x = self
         for _ in range(8):
             view = x.term.definition
@@ -174,6 +177,12 @@ class View(Labelled):
     def is_identity(self) -> bool:
         return self.signature.operands[0] == self.signature.result
 
+    @property
+    def transposes(self) -> bool:
+        """True if neighbouring elements of the result lie apart in the operand."""
+        (read,), result = self.signature.operands, self.signature.result
+        return bool(read) and result[-1] in read[:-1]
+
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         return operands[0]
 
@@ -188,6 +197,18 @@ class View(Labelled):
         return Work()
 
 
+@dataclass(frozen=True)
+class Copy(Operator):
+    """One more pass over a value. It is priced, but never enters the e-graph."""
+
+    def facts(self, operands: Sequence[Term]) -> Facts:
+        return operands[0].facts
+
+    def work(self, term: Term) -> Work:
+        size = term.nbytes * (1 + term.requires_grad)
+        return Work(read=size, written=size, loops=1)
+
+
 def source(term: Term) -> Term:
     """The definition of the value that `term` is a view of, or its own."""
-    return Indexed(term, [Axis(term.numel)]).resolved().term.definition
+    return Indexed(term, [Axis(term.numel)]).behind_views().term.definition

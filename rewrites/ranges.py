@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eqsat_fx.rewrites.axes import Axes, Axis, leaves
+from eqsat_fx.rewrites.axes import Axes, Axis, Signature, leaves
 from eqsat_fx.rewrites.indexed import Indexed, View
 from eqsat_fx.rewrites.linear import Linear, Order
 from eqsat_fx.rewrites.operators.constants import Constant, Iota
@@ -77,20 +77,30 @@ class Region:
         if isinstance(op, Concat):
             return self._piece(term, index, depth)
         if isinstance(op, View | Pointwise):
-            sizes, operands, result, _ = op.signature
-            place = dict(zip(result, index.digits([sizes[i] for i in result]), strict=True))
-            values = [
-                self._at(
-                    x, Linear.flat([place[i] for i in labels], [sizes[i] for i in labels]), depth
-                )
-                for x, labels in zip(term.operands, operands, strict=True)
-            ]
+            place = _places(op.signature, index)
+            pairs = zip(term.operands, op.signature.operands, strict=True)
+            values = [self._at(x, _flat(op.signature, place, on), depth) for x, on in pairs]
             return values[0] if isinstance(op, View) else self._pointwise(term, values)
+        if isinstance(op, Gather) and (place := self._gathered(term, index, depth)):
+            return self._at(term.operands[0], place, depth)
         if isinstance(op, Gather) or op.name == "cumsum":
             x = term.operands[0]
             anywhere = self._at(x, Linear.of(Axis(x.numel)), depth)
             return Range(*anywhere[:2]) if isinstance(op, Gather) or anywhere.value == 0 else ANY
         return ANY
+
+    def _gathered(self, term: Term, index: Linear, depth: int) -> Linear | None:
+        """The element that a gather reads, if its indices are known."""
+        signature = term.op.signature
+        place, (read, *labels) = _places(signature, index), signature.operands
+        pairs = zip(term.operands[1:], labels, strict=True)
+        found = [self._at(x, _flat(signature, place, on), depth) for x, on in pairs]
+        forms = [x.exact for x in found if x.exact and x.low >= 0]
+        if len(forms) < len(found):
+            return None
+        sizes = [signature.sizes[i] for i in signature.coupled]
+        place.update(zip(signature.coupled, Linear.flat(forms, term.op.extents).digits(sizes), strict=True))
+        return _flat(signature, place, read)
 
     def _piece(self, term: Term, index: Linear, depth: int) -> Range:
         widths = term.op.widths(term.operands)
@@ -185,6 +195,15 @@ class Region:
         true_for = {"eq": "=", "ne": "<>", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}[name]
         answers = [sign in true_for for sign, may in possible.items() if may]
         return Range(min(answers), max(answers))
+
+
+def _places(signature: Signature, index: Linear) -> dict[int, Linear]:
+    digits = index.digits([signature.sizes[i] for i in signature.result])
+    return dict(zip(signature.result, digits, strict=True))
+
+
+def _flat(signature: Signature, place: dict[int, Linear], labels: Sequence[int]) -> Linear:
+    return Linear.flat([place[i] for i in labels], [signature.sizes[i] for i in labels])
 
 
 def _unit_alpha(term: Term) -> bool:

@@ -15,6 +15,8 @@ class Setting:
     """Autograd has yet to run on the result: the forward stage."""
     has_backward: bool = False
     """The graph holds its own backward pass."""
+    lifting: bool = False
+    """Terms are being built to mirror the program, which is priced by them: views stay as written."""
     rounding: bool = True
     """Identities over the reals are allowed."""
     portable: bool = True

@@ -122,7 +122,7 @@ class Term:
     Rules build terms freely. One gets a number, and joins the e-graph, when a rule returns it.
     """
 
-    __slots__ = ("_definition", "_facts", "_operands", "is_batched", "is_concatenated", "number", "op", "parent")
+    __slots__ = ("_definition", "_facts", "_operands", "is_batched", "marks", "number", "op", "parent")
 
     def __init__(self, op: Operator, operands: Sequence[Term] = ()) -> None:
         self.op: Any = op
@@ -133,8 +133,8 @@ class Term:
         self.parent = self
         self.is_batched = False
         """Descends from a batching step. Batching it again would never end."""
-        self.is_concatenated = False
-        """Has been batched with its neighbours in a concat."""
+        self.marks: tuple[str, ...] = ()
+        """Left by a rule, to spare later ones work that cannot pay. They never decide legality."""
 
     @property
     def eclass(self) -> Term:

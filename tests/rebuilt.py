@@ -3,6 +3,7 @@
 from collections import Counter
 
 import torch
+import torch._inductor.lowering  # some of the decompositions consult it
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition

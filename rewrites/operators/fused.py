@@ -83,14 +83,15 @@ class FusedAttention(Operator):
         batch, heads, rows, _ = map(hint, self.shapes[0])
         keys, width = hint(self.shapes[1][2]), hint(self.width)
         if self.causal:
-            keys = min(keys, rows // 2 + 128)
+            keys = min(keys, rows * 3 // 4 + 1, rows // 2 + 256)
         count = batch * heads
         matmuls = (Matmul(count, rows, keys, width),) * deep + (
             Matmul(count, rows, width, keys),
         ) * wide
-        steps = 10 + 2 * (len(self.shapes) > 3) - self.causal
+        steps = rows * keys * (15 * wide + 6 * (len(self.shapes) > 3)) + 8000 * wide**2
         size = sum(x.nbytes for x in operands[: len(self.shapes)])
-        return Work(matmuls, count * rows * keys * steps, size, operands[0].nbytes * wide, calls=1)
+        written = sum(x.nbytes for x in operands[: 1 if wide == 1 else 3])
+        return Work(matmuls, count * steps, size * wide, written, calls=1)
 
 
 @dataclass(frozen=True)

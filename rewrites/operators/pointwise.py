@@ -29,8 +29,9 @@ _NAMES = {
     "logical_and": "and",
     "logical_or": "or",
 }
-_SLOW = {"exp": 8, "tanh": 24, "erf": 16, "gelu": 24, "sigmoid": 10, "silu": 10, "log": 12}
-_SLOW |= {"elu": 12, "expm1": 12, "sin": 16, "cos": 16, "pow": 3, "div": 3, "sqrt": 4, "rsqrt": 4}
+_SLOW = {"exp": 22, "tanh": 70, "erf": 30, "gelu": 36, "sigmoid": 26, "silu": 26, "log": 30}
+_SLOW |= {"elu": 30, "expm1": 30, "sin": 40, "cos": 40, "pow": 2, "div": 3, "sqrt": 4, "rsqrt": 6}
+"""The cost of an element, in additions."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Pointwise(Labelled):
         if self.name == "detach":
             return Work()
         work = Work(operations=hint(term.numel) * _SLOW.get(self.name, 1)) + loop(term)
-        return work + work if term.requires_grad else work
+        return work + Work(operations=2 * hint(term.numel)) + loop(term) if term.requires_grad else work
 
 
 def loop(term: Term) -> Work:

@@ -65,7 +65,7 @@ class Reduce(_Coupling):
 
     def work(self, term: Term) -> Work:
         x = source(term.operands[0])
-        steps = {"var": 4, "logsumexp": 12}.get(self.function, 1)
+        steps = {"var": 4, "logsumexp": 26}.get(self.function, 1)
         read = 0 if x.op.fusible else x.nbytes
         work = Work(operations=hint(x.numel) * steps, read=read, written=term.nbytes, loops=1)
         return work + work if term.requires_grad else work
@@ -91,7 +91,7 @@ class Rowwise(_Coupling):
         return rows if order == axes else layout.grouped(rows, order, [[axis] for axis in axes])
 
     def work(self, term: Term) -> Work:
-        size, steps = term.nbytes, 15 if "softmax" in self.function else 6
+        size, steps = term.nbytes, 29 if "softmax" in self.function else 6
         work = Work(operations=hint(term.numel) * steps, read=2 * size, written=size, loops=3)
         return work + work if term.requires_grad else work
 

@@ -101,11 +101,15 @@ def _is_cheap(x: Indexed, c: Indexed, over: Axes, depth: int = 3) -> bool:
     if isinstance(term.op, Contract):
         return any(_better_orders(f, c, over))
     full = [y for y in f.operands if y.spans(f.result)]
+    if term.op.name in ("mul", "div") and not all(
+        y in full[:1] or not y.varies_along(over) or c.spans(y.axes) or not full for y in f.operands
+    ):
+        return False
     return not full or any(_is_cheap(y, c, over, depth - 1) for y in full)
 
 
 def _expands(term: Term) -> bool:
-    return isinstance(term.op, Gather) and hint(term.numel) > hint(term.operands[0].numel)
+    return isinstance(term.op, Gather) and hint(term.numel) >= 1.5 * hint(term.operands[0].numel)
 
 
 @rule(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from eqsat_fx.rewrites.axes import Axis, among, around, extent, fresh, leaves, unify, without
 from eqsat_fx.rewrites.batching import likeness, likeness_but_for_width, stacked, widened
-from eqsat_fx.rewrites.indexed import Indexed, Structured, opened
+from eqsat_fx.rewrites.indexed import Indexed, Structured, View, opened
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
 from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat, sliced
 from eqsat_fx.rewrites.refusal import Refusal, require
@@ -19,6 +19,7 @@ from eqsat_fx.rewrites.term import Term
 
 rule = Family("batch", phase="siblings")
 Matches = Sequence[tuple[Term, ...]]
+CONCATENATED = "batched with its neighbours in a concat"
 SMALL = 1 << 24
 """Above this many FLOPs on a CPU, a contraction has no launch cost worth sharing."""
 
@@ -46,7 +47,7 @@ def batch_concatenated(matches: Matches) -> Equalities:
                 continue
             found.append((start, start + len(run)))
             for member in run:
-                member.is_concatenated = True
+                member.marks += (CONCATENATED,)
     regrouped, done = [], 0
     for start, stop in sorted(found, key=lambda span: (span[0], -span[1])):
         if start >= done:
@@ -61,7 +62,7 @@ def _as_written(terms: Iterable[Term]) -> list[Term]:
 
 def _one_of_each(terms: Iterable[Term]) -> list[Term]:
     """Those that no concat has batched already: a second way only burdens extraction."""
-    return list({t.eclass: t for t in _as_written(terms) if not t.is_concatenated}.values())
+    return list({t.eclass: t for t in _as_written(terms) if CONCATENATED not in t.marks}.values())
 
 
 def _runs(
@@ -109,7 +110,7 @@ def _unstacked(members: Sequence[Term]) -> Equalities:
     together=lambda term, part: (part.operands[0], part.op.rows, likeness(term), term.facts.depth),
 )
 def batch_split(matches: Matches) -> Equalities:
-    require(not isinstance(matches[0][0].op, Slice | Concat), "it only moves data")
+    require(not isinstance(matches[0][0].op, Slice | Concat | View), "it only moves data")
     in_order = sorted(matches, key=lambda match: hint(match[1].op.start))
     members = _one_of_each(term for term, _ in in_order)
     require(len(members) > 1 and len({part.op for _, part in matches}) > 1, "it has no sibling")

@@ -8,6 +8,7 @@ from eqsat_fx.rewrites.axes import among, without
 from eqsat_fx.rewrites.indexed import Structured, opened
 from eqsat_fx.rewrites.language import named
 from eqsat_fx.rewrites.operators.gather import Diagonal, Gather
+from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.sizes import hint
@@ -15,6 +16,17 @@ from eqsat_fx.rewrites.term import Term
 
 rule = Family("narrow", phase="narrow")
 MAX_SELECTIONS = 8
+WHOLE = "read whole by an operator that a selection has passed"
+
+
+def _mark_whole(term: Term) -> None:
+    """The keys of an attention need the whole layer below, so the selection stops there."""
+    pending = [term.eclass]
+    while pending:
+        if WHOLE not in (x := pending.pop()).marks:
+            x.marks += (WHOLE,)
+            if not isinstance(x.definition.op, Slice | Gather | Diagonal):
+                pending += x.definition.operands
 
 
 def _commuted(selection: Term, producer: Term) -> Term:
@@ -33,6 +45,8 @@ def _commuted(selection: Term, producer: Term) -> Term:
             y = select.on(
                 [y if isinstance(selection.op, Diagonal) else y.broadcast(along), *indices]
             )
+        else:
+            _mark_whole(y.term)
         operands.append(y)
     value = f.on(operands, select.result)
     require(
@@ -51,6 +65,7 @@ def _commuted(selection: Term, producer: Term) -> Term:
 def select_earlier(matches: Sequence[tuple[Term, ...]]) -> Equalities:
     selections = list({selection.eclass: selection for selection, _ in matches}.values())
     producer = matches[0][1]
+    require(WHOLE not in producer.eclass.marks, "all of it is read")
     require(len(selections) <= MAX_SELECTIONS, "it is read in many pieces")
     require(sum(hint(x.numel) for x in selections) < hint(producer.numel), "all of it is read")
     for selection in selections:
