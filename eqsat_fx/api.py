@@ -1,7 +1,8 @@
 """`optimize`: the engine on a model, with no compile after it."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -12,8 +13,9 @@ from eqsat_fx import internals
 from eqsat_fx.export_input import Examples, ExportInput, exported
 from eqsat_fx.fx_input import GraphInput
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import Job, attempt
+from eqsat_fx.pipeline import Job, OptimizationWarning, attempt, failed
 from eqsat_fx.report import Report
+from eqsat_fx.verify import Check, VerificationError, compare
 
 Program = Callable[..., Any] | ExportedProgram
 
@@ -25,6 +27,8 @@ class Result:
     program: Any
     """An FX graph for an FX graph, the joint graph if asked for, or else an `ExportedProgram`."""
     report: Report
+    check: Check | None = None
+    """What `verify=True` found."""
 
 
 class Prepared(Protocol):
@@ -47,13 +51,15 @@ def optimize(
     dynamic_shapes: Any = None,
     joint: bool = False,
     freeze: bool = False,
+    custom_ops: bool = False,
     **options: Any,
 ) -> Result:
     """Optimizes a module, a function, an FX graph or an exported program, and leaves it unchanged.
 
     A module is traced by `torch.export`, which gets `dynamic_shapes`. An exported program needs no
     examples. `joint` optimizes the forward and the backward as one graph. `freeze` gives up
-    training, and computes now what depends on the weights alone.
+    training, and computes now what depends on the weights alone. `custom_ops` allows our own
+    operators in the result, which otherwise needs only torch.
     """
     chosen = Options.of(options)
     prepared = prepare(
@@ -63,10 +69,16 @@ def optimize(
         dynamic_shapes=dynamic_shapes,
         joint=joint,
         freeze=freeze,
+        custom_ops=custom_ops,
     )
     with internals.autocast_as({}):
         graph, report = attempt(prepared.job, chosen)
-    return Result(*prepared.finish(graph), report)
+        result = Result(*prepared.finish(graph), report)
+        if not chosen.verify:
+            return result
+        examples = examples_for(program, example_inputs, example_kwargs)
+        differentiable = joint or prepared.job.stage == "forward"
+        return _verified(result, prepared, examples, differentiable, chosen.strict)
 
 
 def prepare(
@@ -77,6 +89,7 @@ def prepare(
     dynamic_shapes: Any = None,
     joint: bool = False,
     freeze: bool = False,
+    custom_ops: bool = False,
 ) -> Prepared:
     """Traces `program` if it is no graph yet. The arguments are those of `optimize`."""
     examples = examples_for(program, example_inputs, example_kwargs)
@@ -84,6 +97,14 @@ def prepare(
         raise ValueError("joint=True is for training and freeze=True for inference: pass one")
     if dynamic_shapes is not None and (joint or _is_graph(program)):
         raise ValueError("dynamic_shapes is for a model that is yet to be traced, without joint")
+    prepared = _input(program, examples, dynamic_shapes, joint, freeze)
+    prepared.job = replace(prepared.job, portable=not custom_ops)
+    return prepared
+
+
+def _input(
+    program: Program, examples: Examples | None, dynamic_shapes: Any, joint: bool, freeze: bool
+) -> Prepared:
     if isinstance(program, ExportedProgram) and not joint:
         return ExportInput(program, examples, freeze)
     if examples is None:
@@ -97,6 +118,27 @@ def prepare(
 
         return JointInput(program.module(check_guards=False), examples)
     return ExportInput(program, examples, freeze)
+
+
+def _verified(
+    result: Result, prepared: Prepared, examples: Examples | None, gradients: bool, strict: bool
+) -> Result:
+    leaves = internals.pytree.tree_leaves(examples)
+    if examples is None or any(_holds_no_data(x) for x in leaves):
+        message = "eqsat did not verify the result: that needs example inputs that hold data"
+        warnings.warn(message, OptimizationWarning, stacklevel=3)
+        return result
+    check = compare(prepared.original, result.module, *examples, gradients=gradients)
+    if not check.mismatch:
+        return replace(result, check=check)
+    reason = f"the result differs from the original: {check.mismatch}"
+    if strict:
+        raise VerificationError(reason)
+    return Result(*prepared.finish(None), failed(prepared.job, reason), check)
+
+
+def _holds_no_data(value: Any) -> bool:
+    return isinstance(value, internals.FakeTensor) or getattr(value, "is_meta", False)
 
 
 def examples_for(program: Any, args: Any, kwargs: Any) -> Examples | None:

@@ -1,4 +1,4 @@
-"""Traces a model's forward and backward as one graph, and makes a trainable module of the result."""
+"""Traces a model's forward and backward as one graph, and makes a module of the result."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -1,0 +1,3 @@
+from eqsat_fx.cli import main
+
+main()
