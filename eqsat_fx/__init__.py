@@ -7,19 +7,35 @@ if TYPE_CHECKING:
     from eqsat_fx.api import Result, optimize
     from eqsat_fx.backend import reports
     from eqsat_fx.explaining import explain
+    from eqsat_fx.exploring import explore
     from eqsat_fx.pipeline import OptimizationWarning
     from eqsat_fx.report import Report
+    from eqsat_fx.user_rules import rule
+    from eqsat_fx.user_trials import FalseRuleError
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
+    "FalseRuleError": "user_trials",
     "OptimizationWarning": "pipeline",
     "Report": "report",
     "Result": "api",
     "explain": "explaining",
+    "explore": "exploring",
     "optimize": "api",
     "reports": "backend",
+    "rule": "user_rules",
 }
-__all__ = ["OptimizationWarning", "Report", "Result", "explain", "optimize", "reports"]
+__all__ = [
+    "FalseRuleError",
+    "OptimizationWarning",
+    "Report",
+    "Result",
+    "explain",
+    "explore",
+    "optimize",
+    "reports",
+    "rule",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -64,7 +64,8 @@ class Engine:
         self.graph.owning_module = job.module
         with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
             self.regions = find_regions(self.graph)
-        self.egraph = EGraph(options.selected(differentiable=job.stage == "forward"))
+        rules = options.selected(differentiable=job.stage == "forward")
+        self.egraph = EGraph([each for rule in rules for each in (rule, *rule.variants)])
         self.saturation = Saturation(self.egraph, options.node_limit, self.deadline)
 
     def close(self) -> None:

@@ -165,7 +165,7 @@ class _Inquiry:
         return _Cause(reason, None, (saved, spent))
 
     def _outside(self, user: fx.Node, way: list[fx.Node], depth: int = 8) -> list[fx.Node]:
-        """Where the work of `user` ends up, unless it returns to the way as a row's maximum does."""
+        """Where the work of `user` ends up, unless it returns to the way like a row's maximum."""
         if user in way:
             return []
         if user.op == "output" or self.terms[user].facts.backward or not depth:

@@ -50,6 +50,8 @@ class Rule:
     """Groups matches by a key, and hands `apply` each group as one list: an n-ary step."""
     facts: Callable[[], Iterable[Any]] | None = None
     """Yields the egglog rules that derive the relations which the patterns are `given`."""
+    variants: tuple["Rule", ...] = ()
+    """The same law for other spellings of its pattern. They run whenever this rule does."""
 
 
 @dataclass(frozen=True)
