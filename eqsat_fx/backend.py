@@ -69,7 +69,7 @@ class Compilation:
             for t in tensors_in([value_of(x) for x in module.graph.output_node().all_input_nodes])
         )
         self.autocast = internals.autocasting()
-        self.reached_joint_stage = False
+        self.reached_joint_stage = self.failed = False
 
     def forward_stage(self, graph: fx.Graph) -> None:
         # The bodies of higher-order operators come here too, but not their grad mode.
@@ -89,12 +89,13 @@ class Compilation:
             )
 
     def _optimize(self, job: Job) -> None:
+        if self.failed:
+            return  # one warning for one compile
         graph, report = attempt(replace(job, for_inductor=True, portable=False), self.options)
         _REPORTS.append(report)
         if graph is not None and report.rewrites:
             job.module.graph = graph
-        elif report.failed:
-            self.options = replace(self.options, rules=())  # one warning for one compile
+        self.failed = report.failed
 
 
 def _identity(options: Options) -> str | None:

@@ -57,7 +57,8 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
             parts = [x for x in term.op.parts if not x.op.runnable] or term.op.parts
             total = FLOOR + sum(map(cost, parts if is_lifted else [term]))
             label = term.op.node.name
-        elif term in egraph.retired or not term.op.runnable:
+        elif not term.op.runnable or (term in egraph.retired and not term.is_batched):
+            # A batch's operand may have other members than the view that its reader absorbed.
             continue
         elif not term.facts.backward and any(x.facts.backward for x in operands):
             continue

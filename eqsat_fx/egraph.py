@@ -115,4 +115,5 @@ class EGraph:
         if older.facts[:3] != newer.facts[:3]:
             raise AssertionError(f"{a} and {b} cannot be equal: {a.facts[:3]} and {b.facts[:3]}")
         newer.parent = older
+        older.marks += tuple(mark for mark in newer.marks if mark not in older.marks)
         return True

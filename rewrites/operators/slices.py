@@ -108,7 +108,9 @@ class Concat(Structured):
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         own = set(coupled)
         parts = [[axis for axis in x.axes if axis in own] for x in operands]
-        return joined(operands, parts, among(coupled, result), result)
+        whole = among(coupled, result)
+        require(normal(sum(map(extent, parts))) == extent(whole), "a piece is broadcast along the joint")
+        return joined(operands, parts, whole, result)
 
     def run(self, *pieces: torch.Tensor) -> torch.Tensor:
         widths = [quotient(normal(x.numel()), self.rows) for x in pieces]

@@ -38,9 +38,9 @@ SCHEDULE = (
     Phase("normalise", 24),
     Phase("recognise", 40),
     Phase("batch", 60),
+    Phase("narrow", 64),
     Phase("siblings", 24),
     Phase("algebra", 12),
-    Phase("narrow", 64),
     Phase("kernels", 16),
 )
 

@@ -22,6 +22,7 @@ from eqsat_fx.rewrites.axes import (
     union,
     without,
 )
+from eqsat_fx.rewrites.demand import is_needed
 from eqsat_fx.rewrites.indexed import Indexed, Opened, Structured, opened, source
 from eqsat_fx.rewrites.language import Same, named
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
@@ -98,6 +99,8 @@ def _is_cheap(x: Indexed, c: Indexed, over: Axes, depth: int = 3) -> bool:
     ):
         return False
     f = x.open(term)
+    if is_needed(term) and not isinstance(term.op, Contract):
+        return False
     if isinstance(term.op, Contract):
         return any(_better_orders(f, c, over))
     full = [y for y in f.operands if y.spans(f.result)]
@@ -125,15 +128,16 @@ def move_scale(product: Term, scaled: Term) -> Equalities:
             continue
         axes = s.axes if isinstance(s, Indexed) else []
         enables = _is_cheap(a, c, f.coupled) or not a.spans(g.result)
+        own_loop = not source(a.term).op.fusible and not is_needed(scaled)
         if not among(axes, f.coupled):
-            if enables or 4 * _size(f.result) <= _size(g.result):
+            if enables or (own_loop and 4 * _size(f.result) <= _size(g.result)):
                 yield product, scale(contract(a, c, f.coupled), s).arranged(f.result)
         elif enables or c.spans(axes):
             folds = c.term.facts.frozen and s.term.facts.frozen
             if (
                 folds
                 or (enables and _size(union(c.axes, axes)) <= _size(g.result))
-                or 4 * _size(c.axes) <= _size(g.result)
+                or (own_loop and 4 * _size(c.axes) <= _size(g.result))
             ):
                 yield product, contract(a, scale(c, s), f.coupled).arranged(f.result)
 
@@ -209,7 +213,7 @@ def cast_pieces(term: Term, whole: Term) -> Term:
     require(any(smaller), "no piece is a broadcast or a gather")
     f = opened(term)
     g = f.operands[0].open(whole)
-    return g.on(f.on([piece]) for piece in g.operands).arranged(f.result)
+    return g.on(f.on([piece]).broadcast(piece.axes) for piece in g.operands).arranged(f.result)
 
 
 @rule(
@@ -230,6 +234,7 @@ def gather_later(term: Term, gather: Term) -> Term:
         "the axis is read",
     )
     require(term.op.runnable and not isinstance(term.op, Concat | Gather), "it only moves data")
+    require(term.dtype.is_floating_point, "an unused row could divide by zero")
     if term.requires_grad and term.op.name != "cast":
         # Rows that are never gathered get a gradient of 0, and 0 * NaN would spoil a weight's.
         require(isinstance(term.op, Contract), "an unused row could spoil the gradient")
@@ -241,6 +246,8 @@ def gather_later(term: Term, gather: Term) -> Term:
 
 def _is_linear_in_a_contraction(term: Term, depth: int = 3) -> bool:
     term = source(term)
+    if is_needed(term):
+        return False
     if isinstance(term.op, Contract):
         return True
     full = [x for x in term.operands if x.numel == term.numel]
@@ -261,6 +268,7 @@ def _finished(reduction: Term, summed: Indexed, f: Opened) -> Term:
     phase="recognise",
 )
 def sum_of_contraction(reduction: Term, product: Term) -> Term:
+    require(not is_needed(product), "the product is needed anyway")
     require(reduction.op.name == "sum" or reduction.dtype != torch.float16, "the sum may overflow")
     f = opened(reduction)
     g = f.operands[0].open(product)

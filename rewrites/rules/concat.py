@@ -42,11 +42,11 @@ def slice_of_concat(matches: Matches) -> Equalities:
     pieces, rows = whole.operands, whole.op.rows
     edges = [normal(edge) for edge in accumulate(whole.op.widths(pieces), initial=0)]
     hints = [hint(edge) for edge in edges]
-    for part, _ in matches:
+    for part in (part for part, _ in matches if part.op.rows == rows):
         start, stop = part.op.start, part.op.stop
         first, last = bisect_right(hints, hint(start)) - 1, bisect_left(hints, hint(stop))
         proofs = (edges[first], start), (start + 1, edges[first + 1]), (edges[last - 1] + 1, stop)
-        if part.op.rows == rows and all(at_most(*pair) for pair in (*proofs, (stop, edges[last]))):
+        if all(at_most(*pair) for pair in (*proofs, (stop, edges[last]))):
             cuts = [start, *edges[first + 1 : last], stop]
             spans = zip(pieces[first:last], edges[first:], cuts, cuts[1:], strict=False)
             yield part, concat([columns(x, rows, a - at, b - at) for x, at, a, b in spans], rows)

@@ -65,6 +65,7 @@ def _commuted(selection: Term, producer: Term) -> Term:
 def select_earlier(matches: Sequence[tuple[Term, ...]]) -> Equalities:
     selections = list({selection.eclass: selection for selection, _ in matches}.values())
     producer = matches[0][1]
+    require(not producer.is_batched, "it would undo a batch")
     require(WHOLE not in producer.eclass.marks, "all of it is read")
     require(len(selections) <= MAX_SELECTIONS, "it is read in many pieces")
     require(sum(hint(x.numel) for x in selections) < hint(producer.numel), "all of it is read")

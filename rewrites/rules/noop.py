@@ -81,6 +81,7 @@ def absorb_view(term: Term, view: Term) -> Term:
 )
 def see_through_view(term: Term, view: Term) -> Term:
     require(not isinstance(view.definition.op, View), "the operand was written as a view")
+    require(not isinstance(view.operands[0].definition.op, Slice), "it is a piece of a batch")
     f = opened(term)
     i = f.position(view)
     (f.operands[i],) = f.operands[i].open(view).operands
