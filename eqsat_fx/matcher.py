@@ -33,7 +33,7 @@ def _program(rules: tuple[Rule, ...]) -> list[Any]:
     sets["merge"] += language.merging_rules()
     sets["clear"] += language.clearing_rules()
     for number, rule in enumerate(rules):
-        sets[rule.phase] += language.searching_rules(number, rule.name, rule.patterns)
+        sets[rule.phase] += language.searching_rules(number, rule.patterns)
         sets["derive"] += rule.facts() if rule.facts else ()
     declarations = egglog.EGraph(save_egglog_string=True)
     declarations.register(language.tagged(egglog.i64(-1), egglog.String("")))

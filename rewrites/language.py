@@ -143,14 +143,16 @@ def as_pattern(value: Any) -> Any:
     return value.of() if isinstance(value, type) else value
 
 
-def searching_rules(number: int, name: str, patterns: tuple[Pattern, ...]) -> Iterator[Any]:
+def searching_rules(number: int, patterns: tuple[Pattern, ...]) -> Iterator[Any]:
     """The egglog rules that report each match of all `patterns`, its terms in preorder."""
     choices = [node.tags for pattern in patterns for node in pattern.walk()]
     for variant, tags in enumerate(itertools.product(*choices)):
         query = _Query(iter(tags))
         for pattern in patterns:
             query.add(pattern, query.variable(EClass))
-        yield egglog.rule(*query.facts, name=f"{name}/{variant}").then(_report(number, query.terms))
+        yield egglog.rule(*query.facts, name=f"{number}/{variant}").then(
+            _report(number, query.terms)
+        )
 
 
 class _Query:
