@@ -61,7 +61,7 @@ def optimize(
     training, and computes now what depends on the weights alone. `custom_ops` allows our own
     operators in the result, which otherwise needs only torch.
     """
-    chosen = Options.of(options)
+    chosen = Options.of(options, ("dynamic_shapes", "joint", "freeze", "custom_ops"))
     prepared = prepare(
         program,
         example_inputs,
@@ -146,9 +146,10 @@ def examples_for(program: Any, args: Any, kwargs: Any) -> Examples | None:
     if isinstance(program, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise TypeError("TorchScript cannot be optimized: pass the module that was scripted")
     if not (callable(program) or isinstance(program, ExportedProgram)) or isinstance(program, type):
+        given = f"the class {program.__name__}" if isinstance(program, type) else None
         raise TypeError(
             "expected an nn.Module, a function, an fx.GraphModule or an ExportedProgram, "
-            f"not {program.__name__ if isinstance(program, type) else type(program).__name__}"
+            f"not {given or type(program).__name__}"
         )
     if args is None and kwargs is None:
         return program.example_inputs if isinstance(program, ExportedProgram) else None

@@ -20,6 +20,7 @@ from torch.export.graph_signature import (
 from eqsat_fx import internals
 from eqsat_fx.freezing import Folding, fresh_names, untrainable
 from eqsat_fx.fx_input import like, propagate
+from eqsat_fx.no_grad_blocks import inline_no_grad_blocks
 from eqsat_fx.pipeline import Job
 from eqsat_fx.values import value_of
 
@@ -59,11 +60,15 @@ class ExportInput:
             real = next(given, traced) if is_given else state.get(spec.target or "")
             values.append(like(traced, None if freeze else real))
         propagate(module, values, differentiable=not freeze)
+        if inline_no_grad_blocks(module, differentiable=not freeze):
+            values = [like(x, x) for x in values]
+            propagate(module, values, differentiable=not freeze)
+        module.meta.update(program.graph_module.meta)
         signature = program.graph_signature
         updated = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
         self.frozen: dict[str, Any] = {
-            spec.arg.name: state[spec.target or ""]
-            for spec in specs
+            node.name: state[spec.target or ""]
+            for node, spec in zip(inputs, specs, strict=True)
             if freeze and spec.kind in _WEIGHTS and spec.target not in updated
         }
         self.job = Job(module, "inference" if freeze else "forward", frozen=set(self.frozen))
@@ -81,12 +86,17 @@ class ExportInput:
         if self.freeze:
             state = untrainable(state)
             inputs = self._fold(graph, inputs, state, constants)
+        for node, given in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
+            node.name = given.arg.name  # a copy of a graph renames `input`, as it is a builtin
+        for node in graph.nodes:
+            if "example_value" in node.meta:
+                node.meta["val"] = node.meta.pop("example_value")
         outputs = copy.deepcopy(old.graph_signature.output_specs)
         for spec, node in zip(outputs, graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
             if not isinstance(spec.arg, ConstantArgument):
                 spec.arg = replace(spec.arg, name=node.name)  # type: ignore[union-attr]
         program = ExportedProgram(
-            root=old.graph_module,
+            root=self.job.module,
             graph=graph,
             graph_signature=ExportGraphSignature(inputs, outputs),
             state_dict=state,

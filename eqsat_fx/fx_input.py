@@ -1,6 +1,7 @@
 """Prepares a user's FX graph for the engine: a copy whose nodes carry fake example values."""
 
 import inspect
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from eqsat_fx import internals
 from eqsat_fx.freezing import fold_attributes
 from eqsat_fx.pipeline import Job
 from eqsat_fx.values import SYMBOLIC, tensors_in, value_of
+
+_TAKE_LISTS = (torch.cat, torch.concat, torch.concatenate, torch.stack)
 
 
 class GraphInput:
@@ -45,6 +48,7 @@ def job_for(
         # The graph was traced for all sizes, and must stay right for all of them.
         examples = [like(value, example) for value, example in zip(traced, examples, strict=True)]
     propagate(module, examples, differentiable=stage == "forward" and not inference)
+    _spell_out_lists(module.graph)
     return Job(module, "inference" if inference and stage == "forward" else stage)
 
 
@@ -57,10 +61,32 @@ def like(traced: Any, example: Any) -> Any:
 
 def propagate(module: fx.GraphModule, examples: Sequence[Any], *, differentiable: bool) -> None:
     """Gives every node a fake value that shares storage and needs a gradient as the real one."""
+    # Export checks the dtype before every cast. A check of an intermediate would keep it alive.
+    assertion = torch.ops.aten._assert_tensor_metadata.default
+    for node in module.graph.find_nodes(op="call_function", target=assertion):
+        if node.all_input_nodes[0].op != "placeholder":
+            module.graph.erase_node(node)
     mode = internals.detect_fake_mode(examples) or internals.FakeTensorMode(
         shape_env=ShapeEnv(), static_shapes=True
     )
     _Propagation(module, mode).propagate(examples, differentiable)
+
+
+def _spell_out_lists(graph: fx.Graph) -> None:
+    """Where one call reads another's results whole, as in `cat(x.split(2))`, lists each one."""
+    for node in list(graph.nodes):
+        values = value_of(node)
+        if not (node.op.startswith("call") and isinstance(values, list | tuple)):
+            continue
+        readers = [x for x in node.users if x.target in _TAKE_LISTS and x.args[:1] == (node,)]
+        if not readers:
+            continue
+        with graph.inserting_before(node.next):
+            items = [graph.call_function(operator.getitem, (node, i)) for i in range(len(values))]
+        for item, value in zip(items, values, strict=True):
+            item.meta["val"] = value
+        for reader in readers:
+            reader.update_arg(0, items)
 
 
 def _positional(module: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -119,8 +145,31 @@ class _Propagation(fx.Interpreter):
         return self.mode.from_tensor(value, static_shapes=True) if real else value
 
     def run_node(self, n: fx.Node) -> Any:
-        value = self._fake(super().run_node(n))
+        read = tensors_in([self.env[x] for x in n.all_input_nodes])
+        opaque = not isinstance(n.target, internals.OpOverload)
+        versions = _versions(read) if opaque else None
+        if n.meta.get("unbacked_bindings") and value_of(n) is not None:
+            value = _recorded(value_of(n), any(x.requires_grad for x in read))
+        else:
+            value = self._fake(super().run_node(n))
         n.meta.pop("example_value", None)
+        n.meta.pop("val", None)
         if not isinstance(value, torch.nn.Module):
-            n.meta["val"] = value
+            # To the engine, "val" vouches that a call writes to nothing unless its schema says so.
+            writes = opaque and versions != _versions(read)
+            n.meta["example_value" if writes else "val"] = value
         return value
+
+
+def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [x._version for x in tensors if not x.is_inference()]
+
+
+def _recorded(value: Any, reads_gradient: bool) -> Any:
+    """A result whose size depends on data. Running it again would give that size a new symbol."""
+
+    def fresh(x: torch.Tensor) -> torch.Tensor:
+        needs_gradient = reads_gradient and torch.is_grad_enabled() and x.is_floating_point()
+        return x.detach().requires_grad_(needs_gradient).clone()
+
+    return internals.pytree.tree_map_only(torch.Tensor, fresh, value)

@@ -96,7 +96,7 @@ def bench(
     training: Annotated[bool, Option("--training", help="Time the backward too.")] = False,
     rounds: Rounds = 15,
 ) -> None:
-    """Time a model in eager mode, under Inductor and under backend="eqsat"."""
+    """Time a model in eager mode, under Inductor and under eqsat."""
     with running(strict=request.strict):
         from eqsat_fx.cli import race, sources
 
@@ -110,7 +110,7 @@ def bench(
 
 @app.command()
 def demo(rounds: Rounds = 15, strict: Strict = False, json: Json = False) -> None:
-    """Compile a bundled model, show the rewrites, check it and time it."""
+    """Compile, check and time a bundled model."""
     with running(strict=strict):
         from eqsat_fx.cli import demo_model, race
 

@@ -53,7 +53,11 @@ def _fault(path: Path) -> str | None:
         with zipfile.ZipFile(path) as zipped:
             names = {name.partition("/")[2] or name for name in zipped.namelist()}
             damaged = zipped.testzip()
+            # In a cut archive, zipfile finds the table of the example inputs, a zip file too.
+            whole = any(entry.header_offset == 0 for entry in zipped.infolist())
     except Exception:  # zipfile has no one type for a file that it cannot read
+        whole = False
+    if not whole:
         return f"the file is cut short or damaged. {_COPY_AGAIN}"
     if "constants.pkl" in names:
         return f"this is TorchScript, not an exported program. {_EXPORT}"

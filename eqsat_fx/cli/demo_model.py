@@ -49,5 +49,5 @@ def reranker() -> Model:
     tokens = torch.randint(30_000, (2, 512))
     padding = torch.zeros(2, 512)
     padding[1, 400:] = -1e4
-    name = "a 3-layer reranker with random weights, on 2 x 512 tokens"
-    return Model(name, Reranker(30_000, 128, 4, 3).eval(), ((tokens, padding), {}))
+    name = "a 2-layer reranker with random weights, on 2 x 512 tokens"
+    return Model(name, Reranker(30_000, 128, 4, 2).eval(), ((tokens, padding), {}))

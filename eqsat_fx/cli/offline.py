@@ -12,6 +12,7 @@ from eqsat_fx.cli import archive, sources, summary
 from eqsat_fx.cli.model import Model
 from eqsat_fx.cli.request import Request
 from eqsat_fx.cli.terminal import Exit, Failure, brief, console, print_json, replacing, step
+from eqsat_fx.explaining import explain_job
 from eqsat_fx.export_input import exported
 from eqsat_fx.extract import serialize
 from eqsat_fx.options import Options
@@ -83,7 +84,7 @@ def optimize(
         else:
             check = _checked(model, prepared.original, draft, gradients=not request.freeze)
         if html_draft:
-            _explained(prepared.job, options).save(html_draft)
+            report.save(html_draft)
         if egraph_draft:
             _save_egraph(prepared.job, options, egraph_draft)
     return Outcome(model.name, output, report, check, unchecked)
@@ -98,7 +99,8 @@ def explain(
     with ExitStack() as stack:
         html_draft, egraph_draft = _drafts(stack, html, egraph)
         job = _prepared(sources.load(request), request, joint=joint, custom_ops=custom_ops).job
-        report = _explained(job, options)
+        with step("Optimizing"):
+            report = explain_job(job, options)
         if html_draft:
             report.save(html_draft)
         if egraph_draft:
@@ -153,13 +155,6 @@ def _checked(model: Model, original: nn.Module, draft: Path, *, gradients: bool)
             Exit.MISMATCH,
         )
     return check
-
-
-def _explained(job: Job, options: Options) -> Report:
-    from eqsat_fx.explaining import explain_job
-
-    with step("Explaining"):
-        return explain_job(job, options)
 
 
 def _save_egraph(job: Job, options: Options, path: Path) -> None:

@@ -11,7 +11,6 @@ from rich.table import Table
 from rich.text import Text
 
 from eqsat_fx.report import Report
-from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.verify import Check
 
 _MOST_RULES = 10
@@ -28,7 +27,7 @@ def changes(reports: Sequence[Report]) -> RenderableType:
     notes += [f"The search stopped early, at its {r.stopped_by}." for r in reports if r.stopped_by]
     if not counts:
         return Text("\n".join(["Nothing was rewritten.", *notes]))
-    laws = {rule.name: rule.law for rule in RULES}
+    laws = {name: law for report in reports for name, law in report.laws.items()}
     table = Table(box=None, show_header=False)
     table.add_column(justify="right", no_wrap=True)
     table.add_column(no_wrap=True)
