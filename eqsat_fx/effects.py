@@ -66,19 +66,27 @@ def writes(node: fx.Node, trace: Trace | None) -> list[fx.Node]:
         targets = storages([written(call) for call in trace.calls])
         pairs = zip(inputs, trace.inputs, strict=True)
         return [x for x, value in pairs if targets and set(targets) & set(storages(value))]
-    if str(getattr(node.target, "__name__", node.target)).startswith(
-        ("register_hook", "retain_grad")
-    ):
+    name = str(getattr(node.target, "__name__", node.target))
+    if name.startswith(("register_hook", "retain_grad", "triton_kernel_wrapper_mutation")):
         return inputs
-    if "val" in node.meta or _is_bookkeeping(node):
+    is_higher_order = isinstance(node.target, internals.HigherOrderOperator)
+    is_functional = is_higher_order and "val" in node.meta and not name.startswith("wrap")
+    if is_functional or _is_bookkeeping(node):
         return []
     if isinstance(node.target, internals.OpOverloadPacket):
         overloads = [getattr(node.target, name) for name in node.target.overloads()]
         if any(internals.schema(overload).is_mutable for overload in overloads):
             return inputs
-    if "triton_kernel_wrapper" in str(node.target):
-        return inputs
-    return [x for x in inputs if any(map(internals.was_written, tensors_in(value_of(x))))]
+    updated = [x for x in inputs if any(map(internals.was_written, tensors_in(value_of(x))))]
+    if node.op == "call_module":
+        # A module may update its own buffers, as batch norm does.
+        state = [x for x in node.graph.find_nodes(op="get_attr") if not _is_trainable(x)]
+        updated += [x for x in state if str(x.target).startswith(f"{name}.")]
+    return updated
+
+
+def _is_trainable(node: fx.Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(value_of(node)))
 
 
 def has_effect(node: fx.Node, trace: Trace | None) -> bool:

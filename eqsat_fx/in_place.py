@@ -77,5 +77,7 @@ def _rewrite(node: fx.Node, trace: Trace, tracer: Tracer) -> torch.Tensor | None
         value = twin(*fx.map_arg(args, value_of), **fx.map_arg(kwargs, value_of))
     if (value.dtype, strides_of(value)) != (old.dtype, strides_of(old)):
         return None
+    if value.grad_fn and "NotImplemented" in value.grad_fn.name():
+        return None  # as for `copy`, which only exists for graphs that autograd is done with
     node.op, node.target, node.args, node.kwargs = "call_function", twin, tuple(args), kwargs
     return value

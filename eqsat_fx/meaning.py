@@ -13,7 +13,7 @@ from eqsat_fx.rewrites.lifting import LIFTERS, MOVES_DATA, Call, Shaped, unchang
 from eqsat_fx.rewrites.operators.constants import constant
 from eqsat_fx.rewrites.operators.pointwise import is_pointwise, lift_pointwise
 from eqsat_fx.rewrites.refusal import Refusal, require
-from eqsat_fx.rewrites.sizes import normal, shape_of
+from eqsat_fx.rewrites.sizes import normal, product, shape_of
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.symbols import Symbols
 from eqsat_fx.tracing import Recorded, Trace, out_of_place
@@ -66,6 +66,10 @@ class _Lifter:
         lifter = LIFTERS.get(target) or (lift_pointwise if is_pointwise(target) else None)
         require(lifter and (setting.current().rounding or target in MOVES_DATA), "it is not known")
         assert lifter is not None
+        require(not call.kwargs.get("pin_memory"), "it pins memory")
+        # A symbolic float is an operand, for which only an elementwise operator has a place.
+        attributes = [*call.kwargs.values(), *(() if is_pointwise(target) else call.args)]
+        require(not any(isinstance(x, torch.SymFloat) for x in attributes), "a float is symbolic")
         first = results[0]
         shape = self.argument(first.shape)
         args, kwargs = self.argument(_with_defaults(target, call.args, call.kwargs))
@@ -75,10 +79,13 @@ class _Lifter:
         lifted = lifter(
             Call(target, tuple(shape), first.dtype, first.device, count), *args, **kwargs
         )
-        if isinstance(lifted, Term):
-            self.terms[id(call.result)] = lifted
-        else:
-            self.terms.update(zip(map(id, call.result), lifted, strict=False))
+        terms = [lifted] if isinstance(lifted, Term) else lifted
+        given = call.result if isinstance(call.result, list | tuple) else [call.result]
+        for value, term in zip(given, terms, strict=False):
+            if term is not None:
+                expected = product(shape_of(value)), value.dtype, value.device
+                require(term.facts[:3] == expected, "the size, dtype or device differs")
+            self.terms[id(value)] = term
 
     def argument(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -29,6 +29,11 @@ def copy_as(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return spaced.copy_(x) if in_place else torch.ops.aten.copy(spaced, x)
 
 
+def lasting_copy(x: torch.Tensor) -> torch.Tensor:
+    """A copy that Inductor keeps. It removes a `clone` before it knows what the backward saves."""
+    return x.neg().neg()
+
+
 def tied_to(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
     """`x`, with a gradient of zero for values that it no longer reads."""
     nothing: Sequence[torch.Tensor] = [other.unsqueeze(0)[:0].sum() for other in others]

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from eqsat_fx import internals
 from eqsat_fx.emit import Emitted, Emitter
 from eqsat_fx.encode import Encoded, Verbatim
-from eqsat_fx.pinning import copy_as, tied_to
+from eqsat_fx.pinning import copy_as, lasting_copy, tied_to
 from eqsat_fx.rewrites import layout, setting
 from eqsat_fx.rewrites.operators.slices import Slice, split
 from eqsat_fx.rewrites.sizes import hint, normal, product, shape_of
@@ -24,17 +25,42 @@ def rebuild(
 ) -> dict[Term, Emitted]:
     """Fills the emitter's graph, and gives the value that it holds for each e-class."""
     builder = _Builder(encoded, chosen, emitter)
-    for term in _in_order(encoded, chosen, origins):
-        emitter.origin = origins[term.number]
+    position = {node: i for i, node in enumerate(encoded.graph.nodes)}
+    places = _places(chosen, origins, position)
+    for term in _in_order(encoded, chosen, places, position):
+        emitter.origin = places[term.eclass]
         builder.emit(term)
     return builder.values
 
 
+def _places(
+    chosen: Mapping[Term, Term], origins: Sequence[fx.Node], position: Mapping[fx.Node, int]
+) -> dict[Term, fx.Node]:
+    """The node whose place and tags each e-class takes. `chosen` lists operands first.
+
+    A new term takes those of the first node that needs it: a kernel that a rule made for a
+    gradient may serve the forward too, and must then be checkpointed as the forward is.
+    """
+    places: dict[Term, fx.Node] = {}
+    for eclass, term in reversed(list(chosen.items())):
+        own = origins[term.number]
+        if isinstance(term.op, Verbatim):
+            places[eclass] = own
+            continue
+        candidates = own, origins[eclass.number], places.get(eclass, own)
+        place = places[eclass] = min(candidates, key=position.__getitem__)
+        for x in term.operands:
+            places[x] = min(places.get(x, place), place, key=position.__getitem__)
+    return places
+
+
 def _in_order(
-    encoded: Encoded, chosen: Mapping[Term, Term], origins: Sequence[fx.Node]
+    encoded: Encoded,
+    chosen: Mapping[Term, Term],
+    places: Mapping[Term, fx.Node],
+    position: Mapping[fx.Node, int],
 ) -> Iterator[Term]:
     """Operands first, and otherwise in the program's order. A region in another mode stays whole."""
-    position = {node: i for i, node in enumerate(encoded.graph.nodes)}
     regions = encoded.regions
     waiting = {term: set(term.operands) for term in chosen.values()}
     readers: dict[Term, list[Term]] = defaultdict(list)
@@ -43,7 +69,7 @@ def _in_order(
             readers[operand].append(term)
 
     def entry(term: Term) -> tuple[bool, int, int, Term]:
-        node = origins[term.number]
+        node = places[term.eclass]
         opens_midway = node in regions.entries and node.prev.op != "placeholder"
         urgent = node.op == "placeholder" or (node in regions.away and not opens_midway)
         return not urgent, position[node], term.number, term
@@ -68,6 +94,8 @@ class _Builder:
         self.pinned: dict[fx.Node, Emitted] = {}
         self.owners: dict[int, int] = {}
         """For a storage that no output may take over, the storage it was in the program."""
+        self.saved: set[int] = set()
+        """Results of new terms that the backward reads, so the caller must not overwrite them."""
         self.cuts: dict[tuple[Term, Any], list[Term]] = defaultdict(list)
         for term in chosen.values():
             if isinstance(term.op, Slice) and term.requires_grad:
@@ -82,9 +110,20 @@ class _Builder:
         if isinstance(term.op, Verbatim):
             self.values[term.eclass] = self._verbatim(term.op)
         elif not (isinstance(term.op, Slice) and self._split(term)):
-            operands = [self.values[x] for x in term.operands]
-            self.values[term.eclass] = result = self.emitter.record(term.op.run, *operands)
+            self.values[term.eclass] = result = self._run(term)
             _check(term, result.value)
+
+    def _run(self, term: Term) -> Emitted:
+        operands = [self.values[x] for x in term.operands]
+        saved: list[torch.Tensor] = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x), lambda x: x):
+            result = self.emitter.record(term.op.run, *operands)
+        if term.facts.backward:
+            # A forward kernel hands all its results to the kernel of its backward.
+            bundles = (x for x in term.operands if not (x.dtype or x.facts.backward))
+            self.saved.update(*(storages(self.values[x].value) for x in bundles))
+        self.saved.update(set(storages(saved)) & set(storages(result.value)))
+        return result
 
     def _split(self, term: Term) -> bool:
         """Emits disjoint slices as one split, whose backward is one cat and not a sum of pads."""
@@ -110,9 +149,7 @@ class _Builder:
         changed = [x for x, given in arguments.items() if given.value is not value_of(x)]
         if node.op != "output" and any(_shows(x, arguments[x].value, value) for x in changed):
             with self.emitter.fake_mode:
-                value = evaluate(
-                    node, *fx.map_arg((node.args, node.kwargs), lambda x: arguments[x].value)
-                )
+                value = _result(node, {x: given.value for x, given in arguments.items()})
         if node.op == "get_attr" or any(t.requires_grad for t in tensors_in(value)):
             # Autograd may have saved this value, so the caller must not get to overwrite it.
             for new, old in zip(storages(value), storages(value_of(node)), strict=True):
@@ -141,6 +178,9 @@ class _Builder:
             reader, self.emitter.origin = self.emitter.origin, node
             escapes = node in self.encoded.effects.escaping
             given = self._with_gradient(given, node, escapes)
+            has_strides = strides_of(given.value) == strides_of(like)
+            if escapes and has_strides and internals.storage(given.value) in self.saved:
+                given = self.emitter.record(lasting_copy, given)
             if strides_of(given.value) != strides_of(like) or (
                 escapes and not self._may_take(given.value, like)
             ):
@@ -154,9 +194,9 @@ class _Builder:
     def _may_take(self, value: torch.Tensor, like: torch.Tensor) -> bool:
         own = internals.storage(like)
         offsets = {normal(x.storage_offset()) for x in (value, like)}
-        sizes = [hint(normal(x.untyped_storage().nbytes())) for x in (value, like)]
+        fits = value.untyped_storage().nbytes() <= like.untyped_storage().nbytes()
         is_free = self.owners.get(internals.storage(value), own) == own
-        return is_free and len(offsets) == 1 and sizes[0] <= sizes[1]
+        return is_free and len(offsets) == 1 and statically_known_true(fits)
 
     def _with_gradient(self, given: Emitted, node: fx.Node, escapes: bool) -> Emitted:
         """Restores `requires_grad`, and a zero gradient for inputs that nothing reads any more."""
@@ -215,6 +255,27 @@ def _shows(argument: fx.Node, given: Any, result: Any) -> bool:
     if is_plain(old) and strides_of(old) != strides_of(given):
         return True
     return not set(storages(old)).isdisjoint(storages(result))
+
+
+def _result(node: fx.Node, given: Mapping[fx.Node, Any]) -> Any:
+    """The value of `node` when its inputs are `given`."""
+    if node.op != "call_module" and not isinstance(node.target, internals.HigherOrderOperator):
+        return evaluate(node, *fx.map_arg((node.args, node.kwargs), given.__getitem__))
+    # These cannot be run here. Their inputs are pinned, so only a view's storage can have moved.
+    moved = {
+        internals.storage(old): (old, new)
+        for x, value in given.items()
+        for old, new in zip(tensors_in(value_of(x)), tensors_in(value), strict=True)
+    }
+
+    def rebased(view: torch.Tensor) -> torch.Tensor:
+        if internals.storage(view) not in moved:
+            return view
+        old, new = moved[internals.storage(view)]
+        offset = view.storage_offset() - old.storage_offset() + new.storage_offset()
+        return new.as_strided(view.shape, view.stride(), offset)
+
+    return internals.pytree.tree_map_only(torch.Tensor, rebased, value_of(node))
 
 
 def _check(term: Term, value: Any) -> None:

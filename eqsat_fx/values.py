@@ -43,8 +43,12 @@ def is_plain(value: Any) -> bool:
         type(value) is internals.FakeTensor
         and value.layout == torch.strided
         and not (value.is_complex() or value.is_quantized or value.is_nested or value.is_neg())
-        and (all(type(size) is int for size in value.shape) or not has_free_unbacked_symbols(value))
+        and (_is_static(value) or not has_free_unbacked_symbols(value))
     )
+
+
+def _is_static(tensor: torch.Tensor) -> bool:
+    return all(type(n) is int for n in (*tensor.shape, *tensor.stride(), tensor.storage_offset()))
 
 
 def strides_of(tensor: torch.Tensor) -> Shape:

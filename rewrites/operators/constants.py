@@ -86,11 +86,8 @@ def constant(value: bool | int | float, dtype: torch.dtype, device: torch.device
     if dtype == torch.bool:
         value = bool(value)
     elif dtype.is_floating_point:
-        value = float(value)
-        if abs(value) > torch.finfo(dtype).max * 1.01:
-            value *= float("inf")
-        else:
-            require(not abs(value) > torch.finfo(dtype).max, "the constant may overflow")
+        # Rules read the value, so it is the one that the tensor holds: 0.1 is no bfloat16.
+        value = torch.tensor(float(value), dtype=torch.float64, device=CPU).to(dtype).item()
     else:
         require(torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max, "the constant overflows")
         value = int(value)

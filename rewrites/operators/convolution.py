@@ -38,7 +38,11 @@ class Convolve(Labelled):
         filters = among(coupled, among(w.axes, result)) or without(w.axes, coupled)
         require(not without(w.axes, [*coupled, *filters]), "the groups would be mixed")
         x, w = (y.resolved(keeping=coupled) for y in operands)
-        filters = among(filters, w.axes)
+        sizes = extent(among(x.axes, coupled)), extent(without(among(w.axes, coupled), filters))
+        whole = product(self.image), product(self.kernel)
+        require(sizes == whole, "an image or a filter is broadcast")
+        if self.groups == 1:  # otherwise a filter's place says which group it reads
+            filters = among(filters, w.axes)
         return self.built([x, w], [*without(x.axes, coupled), *filters, *made], coupled)
 
     def run(self, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:

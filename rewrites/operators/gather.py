@@ -116,6 +116,7 @@ def _diagonal(call: Call, x: Shaped, offset: int, a: int, b: int) -> Term:
 def _gathered(call: Call, target: Any, x: Shaped, dim: int, indices: Sequence[Shaped]) -> Term:
     value, dims = x.indexed()
     end = dim + len(indices)
+    require(product(x.shape[dim:end]) != 1, "there is one element to choose from")
     made = fresh(call.shape[dim : len(call.shape) - len(dims[end:])])
     operands = [value, *(index.aligned(made) for index in indices)]
     require(all(i.term.dtype in (torch.int32, torch.int64) for i in indices), "the index is a mask")

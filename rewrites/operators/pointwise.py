@@ -83,7 +83,11 @@ class Pointwise(Labelled):
         if self.name == "detach":
             return Work()
         work = Work(operations=hint(term.numel) * _SLOW.get(self.name, 1)) + loop(term)
-        return work + Work(operations=2 * hint(term.numel)) + loop(term) if term.requires_grad else work
+        return (
+            work + Work(operations=2 * hint(term.numel)) + loop(term)
+            if term.requires_grad
+            else work
+        )
 
 
 def loop(term: Term) -> Work:
@@ -125,6 +129,7 @@ def pointwise(target: Any, *values: Any, result: Any = None, **keywords: Any) ->
 def cast(x: Indexed, dtype: torch.dtype) -> Indexed:
     if x.dtype == dtype:
         return x
+    require(x.dtype is not None, "the number is symbolic")
     if (value := number(x)) is not None and value == 0:
         return constant(value, dtype, x.term.device)
     return pointwise(CAST, x, result=dtype, dtype=dtype)
@@ -221,6 +226,7 @@ def lift_pointwise(call: Call, *values: Any, **keywords: Any) -> Term:
 @lifts(aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar)
 def _add(call: Call, a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Term:
     target = _CANONICAL.get(call.target, call.target)
+    require(not isinstance(factor, Shaped), "the factor is symbolic")
     if factor * alpha != 1:
         require(isinstance(b, Shaped) and b.term.dtype == call.dtype, "the operand is promoted")
         require(call.dtype in (torch.float32, torch.float64), "a product would round too early")

@@ -55,7 +55,9 @@ class _Coupling(Labelled):
 class Reduce(_Coupling):
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         x = operands[0].broadcast(coupled).resolved(keeping=coupled)
-        return self.built([x], without(x.axes, coupled), among(x.axes, coupled))
+        # The gradient of `max` goes to the first of several ties, so its order matters.
+        over = coupled if self.function == "max" else among(x.axes, coupled)
+        return self.built([x], without(x.axes, coupled), over)
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
         (axes,), _, coupled = self.fitted([x])
@@ -144,7 +146,7 @@ def _rows(call: Call, x: Shaped, dim: Any) -> tuple[Indexed, list[Axis]]:
     require(x.shape, "the tensor has no dimension")
     value, dims = x.indexed()
     chosen = [dims[dim]] if isinstance(dim, int) else [dims[i] for i in dim or range(len(dims))]
-    return cast(value, call.dtype), among(dims, chosen)
+    return Indexed(cast(value, call.dtype).arranged(dims), dims), among(dims, chosen)
 
 
 def _reduced(call: Call, function: str, x: Shaped, dim: Any, *parameters: Any) -> Term:

@@ -1,0 +1,37 @@
+"""Random costs, under which extraction picks members of an e-class that it otherwise never would."""
+
+import random
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+from eqsat_fx import pipeline
+from eqsat_fx.encode import Verbatim
+from eqsat_fx.extract.graph import CostGraph
+
+
+@contextmanager
+def random_costs(seed, favoured=None):
+    """Prices each e-node at random. A node as written is dear, one from the rule `favoured` free."""
+    rng, price, egraphs = random.Random(seed), pipeline.price, []
+
+    def repriced(egraph, *args, **kwargs):
+        priced = price(egraph, *args, **kwargs)
+        egraphs.append(egraph)
+        written = 1e4 if favoured else rng.choice([1, 30, 1000])
+        lifted = 1e3 if favoured else rng.choice([1, 30])
+
+        def cost(term):
+            step = egraph.steps[term.number]
+            if step is None:
+                return written if isinstance(term.op, Verbatim) else lifted
+            return 1e-3 if step.rule.name == favoured else 1
+
+        nodes = [
+            node._replace(cost=1e-6 * cost(term) * 10 ** rng.uniform(-1, 1))
+            for node, term in zip(priced.graph.nodes, priced.terms, strict=True)
+        ]
+        return replace(priced, graph=CostGraph(nodes, priced.graph.roots))
+
+    with mock.patch.object(pipeline, "price", repriced):
+        yield egraphs

@@ -1,0 +1,137 @@
+"""Runs the example in a rule's declaration, on other inputs than it was written for."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from eqsat_fx import pipeline
+from eqsat_fx.fx_input import job_for
+from eqsat_fx.options import Options
+from tests.oracle import observe
+from tests.soundness.costs import random_costs
+from tests.soundness.tensors import LAYOUTS, laid_out, mismatches
+
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
+
+
+@dataclass(frozen=True)
+class Variant:
+    seed: int = 0
+    resized: bool = False
+    """Other sizes and strides."""
+    edge_size: int | None = None
+    edge_value: float | None = None
+    dtype: torch.dtype = torch.float64
+    gradients: bool = True
+
+
+class Trial:
+    """One rule on one variant of its example, under costs that favour the rule's result."""
+
+    def __init__(self, rule, variant, rules=None):
+        self.rule, self.example, self.variant = rule, rule.example, variant
+        self.options = {"rules": rules, "extraction": "greedy", "strict": True}
+        self.is_joint = "joint" in self.example.graph
+        self.differentiable = (
+            variant.gradients
+            and rule.keeps_gradients
+            and not (self.is_joint or rule.example.frozen)
+        )
+        rng = random.Random(f"{rule.name} {variant}")
+        self.shapes = self._shapes(rng)
+        self.layouts = [rng.choice(LAYOUTS[: 1 + 4 * variant.resized]) for _ in self.shapes]
+        self.spoilt = rng.randrange(len(self.shapes)), rng.randrange(1 << 16)
+
+    def _shapes(self, rng):
+        """Equal sizes stay equal. An example that spells out its sizes rejects most changes."""
+        declared = self.example.shapes
+        sizes = sorted({size for shape in declared for size in shape} - {1})
+        for _ in range(40 * self.variant.resized):
+            new = {size: rng.choice([size, rng.randint(2, 2 * size)]) for size in sizes}
+            if self.variant.edge_size is not None:
+                new[rng.choice(sizes)] = self.variant.edge_size
+            shapes = [[new.get(size, 1) for size in shape] for shape in declared]
+            try:
+                torch.atleast_1d(self.example.function(*map(torch.randn, shapes)))
+            except (RuntimeError, IndexError, TypeError, ValueError):
+                continue
+            return shapes
+        return declared
+
+    def make(self, dtype=None):
+        variant = self.variant
+        rng = torch.Generator().manual_seed(variant.seed)
+        args = [torch.randn(shape, generator=rng, dtype=torch.float64) for shape in self.shapes]
+        if variant.edge_value is not None and (x := args[self.spoilt[0]]).numel():
+            x.view(-1)[self.spoilt[1] % x.numel()] = variant.edge_value
+        args = [x.to(variant.dtype).to(dtype or variant.dtype) for x in args]
+        args = [laid_out(x, layout) for x, layout in zip(args, self.layouts)]
+        if not self.is_joint:
+            return self.example.function, [x.requires_grad_(self.differentiable) for x in args]
+        shape = self.example.function(*args).shape
+        tangent = torch.randn(shape, generator=rng).to(variant.dtype).to(args[0].dtype)
+        return self._with_backward, [*args, tangent]
+
+    def _with_backward(self, *args):
+        with torch.enable_grad():
+            primals = [x.detach().requires_grad_() for x in args[:-1]]
+            result = self.example.function(*primals)
+            gradients = torch.autograd.grad(result, primals, args[-1], allow_unused=True)
+        return result.detach(), *(x for x in gradients if x is not None)
+
+    def optimized(self, function, args, **options):
+        decomposed = self.example.graph == "decomposed joint"
+        traced = make_fx(
+            lambda *inputs: function(*inputs),
+            select_decomp_table() if decomposed else None,
+            pre_dispatch=not self.is_joint,
+        )(*args)
+        inputs = traced.graph.find_nodes(op="placeholder")
+        if self.is_joint:
+            inputs[-1].name = "tangents"
+        stage = "joint" if self.is_joint else "forward" if self.differentiable else "inference"
+        frozen = [inputs[i].name for i in self.example.frozen]
+        job = replace(job_for(traced, args), stage=stage, frozen=frozen)
+        with random_costs(self.variant.seed, favoured=self.rule.name) as egraphs:
+            graph, self.report = pipeline.run(job, Options.of(self.options | options))
+        (self.egraph,) = egraphs
+        return fx.GraphModule(job.module, graph)
+
+    @property
+    def reached_the_result(self):
+        """A rule that only unites terms which were there leaves no trace but the change itself."""
+        made_terms = any(step and step.rule is self.rule for step in self.egraph.steps)
+        return any(self.rule.name in x.rules or not made_terms for x in self.report.rewrites)
+
+    def faults(self, **options):
+        def wrap(function):
+            return lambda *args: self.optimized(function, args, **options)(*args)
+
+        want, got = (observe(self.make, w, self.differentiable) for w in (lambda f: f, wrap))
+        if options.get("numerics") == "exact":
+            return mismatches(want, got, 0)
+        if self.variant.dtype not in TOLERANCES:
+            truth = observe(lambda: self.make(torch.float64), lambda f: f, self.differentiable)
+            return mismatches(want, got, math.inf) + _less_accurate(truth[0], want[0], got[0])
+        if self.variant.edge_value in (math.inf, -math.inf) and not self.rule.exact:
+            if not all(x.isfinite().all() for name, x in want[0].items() if "out" in name):
+                # Where an infinity turns into NaN depends on the order of the arithmetic.
+                hidden = all(x.isfinite().all() for name, x in got[0].items() if "out" in name)
+                return ["an infinity is hidden"] * hidden
+        return mismatches(want, got, TOLERANCES[self.variant.dtype])
+
+
+def _less_accurate(truth, eager, ours):
+    """In half precision two right answers are far apart, so each is compared with float64's."""
+    found = []
+    for name, exact in truth.items():
+        if exact.numel():
+            theirs, mine = ((x[name].double() - exact).abs().max() for x in (eager, ours))
+            if mine > 4 * theirs + 4 * torch.finfo(torch.bfloat16).eps * exact.abs().max():
+                found.append(f"{name}: off by {mine:.3g}, where eager is off by {theirs:.3g}")
+    return found

@@ -1,0 +1,133 @@
+"""Programs on the edge of an operator's meaning, too rare for the random ones to be relied on."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+import eqsat_fx
+from tests.oracle import observe
+from tests.rebuilt import Optimized, Rebuilt
+from tests.setups.checking import NewReports
+from tests.soundness.costs import random_costs
+from tests.soundness.tensors import mismatches
+
+INDEX = torch.tensor([0, 0, 0, 0, 0])
+
+
+def shuffled(x, parts):
+    return x.unflatten(0, (parts, -1)).transpose(0, 1).flatten(0, 1)
+
+
+def overwritten(x, y):
+    z = torch.cat([x])
+    return z.copy_(y).sin(), (x * 2).zero_() + y, (x + 0).fill_(3) * y
+
+
+def coarse_scale(q, k):
+    scale = torch.full([], 0.1, dtype=torch.bfloat16)
+    return (q @ k.mT * scale).softmax(-1) @ k
+
+
+def skipped_zero(x):
+    divisors = (x > 9).long() + torch.arange(3)[:, None]
+    return (100 // divisors[torch.ones(9, dtype=torch.long)]) * x[0]
+
+
+CASES = {
+    "gather along a dimension of one": (
+        lambda x: x[:, INDEX] + torch.arange(5)[:, None],
+        (3, 1, 4),
+    ),
+    "sum of a cast constant": (lambda x: x * (1 + torch.zeros(3, 4, dtype=torch.bool).sum()), (3,)),
+    "max of shuffled ties": (
+        lambda x: shuffled(x - x.detach() + (torch.arange(6) % 3 > 0)[:, None] + 0, 2).max(0)[0],
+        (6, 2),
+    ),
+    "groups of shuffled filters": (
+        lambda x, w: F.conv1d(x, shuffled(w, 2), groups=2),
+        (2, 4, 5),
+        (6, 2, 3),
+    ),
+    "in-place operators whose twin has no gradient": (overwritten, (3, 4), (3, 4)),
+    "constant of a coarser dtype": (coarse_scale, (2, 5, 4), (2, 6, 4)),
+    "pieces broadcast along the joined axis": (
+        lambda u, x: torch.cat([u.expand(9, 4), x], 1).float(),
+        (1, 1),
+        (9, 2),
+    ),
+    "slice across the joined axis": (
+        lambda x, y: torch.stack([x, y], 1).split([3, 4])[1].sin(),
+        (7, 2),
+        (7, 2),
+    ),
+    "division by a zero that is never gathered": (skipped_zero, (3, 2)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_equals_eager_whichever_terms_are_chosen(name):
+    function, *shapes = CASES[name]
+
+    def make():
+        return function, [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes]
+
+    want = observe(make, lambda f: f, True)
+    for seed, favoured in enumerate([None, None, "absorb_view", "gather_later", "fuse_attention"]):
+        with random_costs(seed, favoured):
+            got = observe(make, Optimized(extraction="greedy"), True)
+        assert not mismatches(want, got, 1e-6)
+
+
+class Leaves(nn.Module):
+    """`symbolic_trace` does not look inside torch's own modules."""
+
+    def __init__(self):
+        super().__init__()
+        self.relu, self.flatten = nn.ReLU(inplace=True), nn.Flatten()
+        self.norm = nn.BatchNorm1d(3)
+
+    def forward(self, x):
+        return self.relu(x * 1) + x, self.flatten(x + 0), x.sin() * 1, self.norm(x.clone())
+
+
+def test_modules_that_write_to_their_input_or_give_a_view_of_it():
+    def optimized(module):
+        example = torch.randn(2, 3, 4)
+        return eqsat_fx.optimize(fx.symbolic_trace(module), [example], strict=True).module
+
+    def make():
+        return Leaves(), [torch.randn(2, 3, 4)]
+
+    assert not mismatches(observe(make, lambda f: f, False), observe(make, optimized, False), 1e-5)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_symbolic_floats(grad):
+    def scaled(x, w, s):
+        y = torch.addmm(x, x, w, alpha=s) + torch.add(x, w, alpha=s) * s
+        return (y.masked_fill(x > 1, s) @ w.mT / s).softmax(-1) @ w + torch.full_like(x, s)
+
+    x, w = (torch.randn(5, 5, requires_grad=grad) for _ in range(2))
+    compiled = Rebuilt(dynamic=True, extraction="greedy")(scaled)
+    with random_costs(0, "fuse_attention"):
+        for s in (0.5, 1.5):
+            torch.testing.assert_close(compiled(x, w, s), scaled(x, w, s))
+
+
+@pytest.mark.parametrize("stages", [("forward", "joint"), ("joint",), "with Inductor"], ids=str)
+def test_caller_may_overwrite_a_result_that_the_fused_kernel_saves(stages):
+    def gradients(wrap):
+        result = wrap(lambda x, w: (x @ w.mT).softmax(-1) @ w)(*inputs)
+        return torch.autograd.grad(result.add_(inputs[0]).square().sum(), inputs)
+
+    inputs = [torch.randn(6, 8, requires_grad=True) for _ in range(2)]
+    uncached = {"strict": True, "cost": lambda operation: operation.seconds}
+    inductor = partial(torch.compile, backend="eqsat", options=uncached)
+    reports = NewReports()
+    with random_costs(0, "fuse_attention"):
+        got = gradients(inductor if stages == "with Inductor" else Rebuilt(stages))
+    torch.testing.assert_close(got, gradients(lambda f: f), rtol=1e-4, atol=1e-4)
+    assert "fuse_attention" in reports.rules
