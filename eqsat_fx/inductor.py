@@ -10,6 +10,9 @@ from torch import fx
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from eqsat_fx import internals
+from eqsat_fx.decompositions import shielded
+
 _REPLACED_PATTERNS = (
     *("_sfdp_pattern", "mul_softmax_pattern", "div_softmax_pattern"),
     *("cat_slice_cat", "cat_splitwithsizes_replace", "splitwithsizes_cat_replace"),
@@ -75,7 +78,13 @@ def compile_graph(
                 "Install torch 2.11 or later."
             )
         patches[hook] = _after(patches.get(hook, getattr(config, hook)), ours)
-    return compile_fx(module, inputs, config_patches=patches)
+    with config.patch(patches):
+        table = decompositions()
+    return compile_fx(module, inputs, config_patches=patches, decompositions=table)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    return shielded(internals.inductor_decompositions())
 
 
 def _sound_joint_patterns(graph: fx.Graph) -> None:

@@ -7,11 +7,11 @@ import torch._inductor.lowering  # some of the decompositions consult it
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import eqsat_fx
 from eqsat_fx.backend import Compilation
+from eqsat_fx.inductor import decompositions
 from eqsat_fx.options import Options
 
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"
@@ -63,7 +63,7 @@ class Rebuilt:
             fw_compiler=run,
             inference_compiler=lambda graph, inputs: run(joint(graph), inputs),
             partition_fn=partition,
-            decompositions=select_decomp_table(),
+            decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )(module, inputs)
 

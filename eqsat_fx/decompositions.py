@@ -1,0 +1,31 @@
+"""Inductor's decompositions, held back from the cases where they would differ from eager."""
+
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from eqsat_fx.values import tensors_in
+
+aten = torch.ops.aten
+
+
+def shielded(table: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    shields = {aten.mm.default: _product, aten.addmm.default: _product, aten.cat.default: _cat}
+    return {**table, **{op: partial(shield, table[op]) for op, shield in shields.items() if op in table}}
+
+
+def _product(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Inductor turns a small product into a loop. That guards on sizes, and reads an unused bias."""
+    symbolic = any(type(size) is not int for x in tensors_in(args) for size in x.shape)
+    unread = isinstance(kwargs.get("beta"), int | float) and kwargs["beta"] == 0
+    return NotImplemented if symbolic or unread else decompose(*args, **kwargs)
+
+
+def _cat(decompose: Callable[..., Any], tensors: Any, dim: int = 0) -> Any:
+    """Inductor drops empty pieces, though they take part in choosing the dtype."""
+    if len({x.dtype for x in tensors}) == 1:
+        return decompose(tensors, dim)
+    dtype = reduce(torch.promote_types, (x.dtype for x in tensors))
+    return aten.cat.default([x.to(dtype) for x in tensors], dim)

@@ -1,0 +1,110 @@
+"""Work is removed where sizes make that pay, and the program stays as written where they do not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import eqsat_fx
+from tests.oracle import differences
+from tests.rebuilt import Optimized
+
+
+def index(x, n):
+    return (torch.arange(n) * 7) % x.size(0)
+
+
+def block(x, wq, wk, wv, up, down):
+    h = F.layer_norm(x, (32,))
+    x = x + (h @ wq @ (h @ wk).mT / 6).softmax(-1) @ (h @ wv)
+    return x + F.gelu(F.layer_norm(x, (32,)) @ up) @ down
+
+
+# name: (function, shapes, the most that may remain of the matmul FLOPs)
+SAVINGS = {
+    "chain": (lambda a, b, c: a @ b @ c, [(128, 8), (8, 128), (128, 8)], 0.1),
+    "long chain": (lambda a, b, c, v: a @ b @ c @ v, [(96, 96), (96, 96), (96, 96), (96,)], 0.05),
+    "adapter": (lambda x, w, a, b: x @ (w + 2 * (a @ b)), [(2, 256), (256, 256), (256, 8), (8, 256)], 0.3),
+    "common factor": (lambda x, a, b: x @ a - x @ b, [(256, 64), (64, 64), (64, 64)], 0.5),
+    "two linear layers": (
+        lambda x, a, b, c: F.linear(F.linear(x, a, b), c), [(512, 16), (256, 16), (256,), (8, 256)], 0.1),
+    "concat of a broadcast": (
+        lambda u, x, w: torch.cat([u.expand(256, 128), x], 1) @ w, [(1, 128), (256, 16), (144, 32)], 0.2),
+    "sum of two broadcasts": (
+        lambda a, b, w: (a[:, None] + b[None]) @ w, [(32, 64), (32, 64), (64, 64)], 0.1),
+    "repeat": (lambda x, w: x.repeat(8, 1) @ w, [(32, 64), (64, 64)], 0.13),
+    "gather first": (lambda x, w: x[index(x, 1024)] @ w, [(32, 128), (128, 128)], 0.04),
+    "embedding first": (lambda x, w: F.embedding(index(x, 1024), x) @ w, [(32, 128), (128, 128)], 0.04),
+    "gather last": (lambda x, w: (x @ w).tanh()[index(x, 8)], [(512, 64), (64, 64)], 0.02),
+    "upsampling": (
+        lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2), w), [(2, 64, 8, 8), (16, 64, 1, 1)], 0.25),
+    "row": (lambda x, w: F.linear(x, w).relu()[:, -1] * 2, [(2, 64, 64), (64, 64)], 0.02),
+    "columns": (lambda x, w, b: F.linear(x, w, b)[:, 8:16].exp(), [(64, 64), (128, 64), (128,)], 0.07),
+    "diagonal": (lambda a, b: (a @ b).tanh().diagonal() * 2, [(128, 64), (64, 128)], 0.01),
+    "residual block": (
+        lambda *args: block(*args)[:, 0] * 2, [(2, 64, 32), *[(32, 32)] * 3, (32, 128), (128, 32)], 0.2),
+    "mean": (lambda x, w, b: F.linear(x, w, b).mean(1), [(4, 128, 64), (64, 64), (64,)], 0.01),
+    "weighted sum": (
+        lambda x, w, b, m: (F.linear(x, w, b) * m).sum(1), [(4, 128, 64), (64, 64), (64,), (4, 128, 1)], 0.05),
+}  # fmt: skip
+MIRRORS = {
+    "chain": (SAVINGS["chain"][0], [(8, 128), (128, 8), (8, 128)]),
+    "adapter": (SAVINGS["adapter"][0], [(4096, 64), (64, 64), (64, 8), (8, 64)]),
+    "few indices": (lambda x, w: x[index(x, 8)] @ w, [(512, 64), (64, 64)]),
+    "product that is also an output": (lambda x, w: (y := x @ w, y.sum(0)), [(256, 64), (64, 64)]),
+    "slice along a normalised axis": (lambda x, w: (x @ w).softmax(1)[:, :2] * 2, [(64, 64), (64, 64)]),
+    "mean of a nonlinear map": (lambda x, w: (x @ w).relu().mean(0), [(256, 64), (64, 64)]),
+}
+
+
+def maker(fn, shapes):
+    return lambda: (fn, [(torch.randn(s) / s[-1] ** 0.5).requires_grad_() for s in shapes])
+
+
+def flops(fn, args):
+    with FlopCounterMode(display=False) as counter:
+        fn(*args)
+    return counter.get_total_flops()
+
+
+def remaining_share(fn, shapes, training):
+    wrap, make = Optimized(), maker(fn, shapes)
+    assert differences(make, wrap, training) == []
+    args = make()[1]
+    return flops(wrap.result.module, args) / flops(fn, args)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", SAVINGS)
+def test_work_is_removed(name, training):
+    fn, shapes, most = SAVINGS[name]
+    assert remaining_share(fn, shapes, training) <= most
+
+
+@pytest.mark.parametrize("name", MIRRORS)
+def test_the_faster_form_stays(name):
+    assert remaining_share(*MIRRORS[name], training=True) == 1
+
+
+def test_a_row_that_is_never_gathered_cannot_spoil_a_gradient():
+    def make():
+        x = torch.randn(32, 128)
+        x[1] = torch.nan
+        args = x.requires_grad_(), (torch.randn(128, 128) / 300).requires_grad_()
+        return lambda x, w: x[torch.arange(1024) % 16 * 2] @ w / 8, args
+
+    wrap = Optimized()
+    assert differences(make, wrap, grad=True) == []
+    assert "gather_later" in {rule for r in wrap.result.report.rewrites for rule in r.rules}
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_batch_norm_folds_into_frozen_weights(kernel):
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 16, kernel), torch.nn.BatchNorm2d(16)).eval()
+    for tensor in (model[1].weight, model[1].bias, model[1].running_mean, model[1].running_var):
+        tensor.data.uniform_(0.5, 2)
+    x = torch.randn(2, 8, 32, 32)
+    result = eqsat_fx.optimize(model, (x,), freeze=True, strict=True)
+    torch.testing.assert_close(result.module(x), model(x))
+    assert "aten.mul" not in result.module.code
+    assert "batch_norm" not in result.module.code

@@ -1,0 +1,35 @@
+"""Real architectures under `strict`: the rebuilt graphs match eager, gradients included."""
+
+import pytest
+import torch
+
+from bench.workloads.models import TUNED, UNFUSED
+from tests.rebuilt import FUSED, Rebuilt
+
+MODELS = UNFUSED | TUNED
+LEARNED_BIAS = {"t5", "mpnet", "deberta_v2"}
+"""The CPU kernel gives a bias no gradient, so these stay unfused in training."""
+
+
+def shortened(inputs):
+    return {k: v[:2] if v.is_floating_point() else v[:2, :: v.size(1) // 128].contiguous() for k, v in inputs.items()}
+
+
+def step(model, run, inputs, training):
+    with torch.set_grad_enabled(training):
+        out = run(**inputs)[0]
+    if not training:
+        return [out]
+    seed = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)) / out.numel() ** 0.5
+    return [out, *torch.autograd.grad(out, list(model.parameters()), seed, materialize_grads=True)]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_model(name, training):
+    model, inputs, layers = MODELS[name]()
+    inputs, wrap = shortened(inputs), Rebuilt()
+    got, want = (step(model, run, inputs, training) for run in (wrap(model), model))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    if name in UNFUSED and not (training and name in LEARNED_BIAS):
+        assert (wrap.operators[FUSED], wrap.operators[f"{FUSED}_backward"]) == (layers, layers * training)
