@@ -4,18 +4,30 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+TRITON ?= triton==3.7.1
 ARGS ?=
 
 BIN := $(VENV)/bin
 TORCH_STAMP := $(VENV)/.torch-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
+TRITON_DIR := $(VENV)/triton-$(shell printf %s '$(TRITON)' | cksum | cut -d' ' -f1)
 
-.PHONY: demo test lint bench bench-compile check-install
+.PHONY: docs/rules.md demo test lint bench bench-compile check-install test-triton gpu
 
 demo: $(VENV)/.with-base
 	$(BIN)/eqsat-fx demo
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# With no GPU: builds the kernels for sm_80 and sm_90, then runs them under Triton's interpreter.
+test-triton: $(VENV)/.with-dev $(TRITON_DIR)/triton
+	PYTHONPATH=$(TRITON_DIR) $(BIN)/python -c "import triton"
+	PYTHONPATH=$(TRITON_DIR) $(BIN)/pytest tests/kernels/test_builds.py $(ARGS)
+	PYTHONPATH=$(TRITON_DIR) TRITON_INTERPRET=1 $(BIN)/pytest -n 2 -m triton tests/kernels $(ARGS)
+
+# Installs nothing, so $(PYTHON) must have a CUDA build of torch and the project's dependencies.
+gpu:
+	$(PYTHON) -m bench.gpu $(ARGS)
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
@@ -30,12 +42,20 @@ bench-compile: $(VENV)/.with-bench
 	$(BIN)/python -m bench --modes training --peers inductor eqsat --measure cold warm \
 		--cases feature_towers split_norm_stack gpt2_small gpt2_small_sdpa $(ARGS)
 
+docs/rules.md: $(VENV)/.with-base
+	$(BIN)/python -m eqsat_fx.catalogue > $@.new
+	mv $@.new $@
+
 # Installs the last commit as a wheel and by git URL, each into a clean venv, and runs it there.
 check-install:
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' .ci/check-install
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Beside the venv's packages and not among them, because Inductor changes when it finds Triton.
+$(TRITON_DIR)/triton: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $(TRITON_DIR) '$(TRITON)'
 
 # torch goes in first, so that pip keeps this build and does not choose one for "torch>=2.11".
 $(TORCH_STAMP): | $(BIN)/python

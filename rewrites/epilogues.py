@@ -1,7 +1,7 @@
 """An epilogue: the elementwise steps that a kernel takes on a product before it stores anything.
 
 It travels through graphs as text, such as `t0=add.float16(p0,e0) t1=gelu.float16(t0) -> t0,t1`.
-`p0` and `p1` are the products, `e0`, `e1`... the extra operands, and the arrow lists what is stored.
+`p0` and `p1` are the products, `e0`, `e1`... the extra operands. The stores follow `->`.
 """
 
 import re

@@ -143,7 +143,7 @@ def fused(call: Call, tile: Tile) -> list[Tensor]:
 
 
 def unfused(call: Call) -> list[Tensor]:
-    """The library's path: `addmm` where that is all there is to do, or else matmuls and one loop."""
+    """The library's path: `addmm` where that is all there is to do, else matmuls and one loop."""
     x, epilogue = call.x, call.epilogue
     if epilogue.is_bias and x.dim() == 2 and call.extras[0].dtype == call.dtype_of("t0") == x.dtype:
         (bias,) = call.extras

@@ -51,7 +51,7 @@ def has_kernel(product: Term) -> bool:
 
 @dataclass(frozen=True)
 class Accumulator(Operator):
-    """A product that a kernel could hold in registers. Epilogues are searched for from these only."""
+    """A product that a kernel could hold in registers. Only these start an epilogue."""
 
     runnable: ClassVar[bool] = False
     library: ClassVar[bool] = True
@@ -117,7 +117,7 @@ class AddMatmul(Tiled):
         x, w, bias = self.matrices(tensors)
         if x.dim() == 3:
             return torch.baddbmm(bias, x, w, alpha=self.scale)
-        return torch.addmm(bias[0] if self._adds_row() else bias, x, w, alpha=self.scale)
+        return torch.addmm(bias.squeeze(0) if self._adds_row() else bias, x, w, alpha=self.scale)
 
     def _adds_row(self) -> bool:
         batch, _, n, *_, bias = self.signature.operands

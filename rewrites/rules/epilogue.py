@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
@@ -150,9 +151,11 @@ def fuse_epilogue(matches: Sequence[tuple[Term, ...]]) -> Equalities:
     started = {x.eclass for x in terms if isinstance(x.op, Accumulator)}
     started -= {x.eclass for x in terms if isinstance(x.op, Scores)}
     contractions = [x for x in terms if isinstance(x.op, Contract) and x.eclass in started]
-    pairs = list(_gated_pairs(contractions, readers))
-    for chain in [*pairs, *(Chain([product], readers) for product in contractions)]:
-        try:
+    alone = contractions
+    for chain in _gated_pairs(contractions, readers):
+        with suppress(Refusal):
             yield from _fused(chain)
-        except Refusal:
-            continue
+            alone = [product for product in alone if product not in chain.products]
+    for product in alone:
+        with suppress(Refusal):
+            yield from _fused(Chain([product], readers))

@@ -70,13 +70,21 @@ def test_any_subset_of_the_values_comes_from_one_matmul(offered, kept, stage):
         assert matmuls(rebuilt.graphs[1]) == 2
 
 
-@pytest.mark.parametrize("stage", ["forward", "joint"])
+@pytest.mark.parametrize("grad", [True, False], ids=["whole", "decomposed"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_epilogue_is_fused_whole_or_decomposed(offered, name, stage):
-    rebuilt = Rebuilt([stage], rules=ALONE)
-    assert not differences(case(*PROGRAMS[name]), rebuilt, True)
+def test_epilogue_is_fused(offered, name, grad):
+    rebuilt = Rebuilt(rules=ALONE)
+    assert not differences(case(*PROGRAMS[name]), rebuilt, grad)
     (kernel,) = kernels(rebuilt.graphs[:1])
     assert matmuls(rebuilt.graphs[0]) == len(kernel.operands & {"p0", "p1"})
+
+
+@pytest.mark.parametrize("name", ["relu", "gelu_tanh", "swiglu"])
+def test_joint_graph_stores_only_what_its_backward_cannot_recompute(offered, name):
+    rebuilt = Rebuilt(["joint"], rules=ALONE)
+    assert not differences(case(*PROGRAMS[name]), rebuilt, True)
+    (kernel,) = kernels(rebuilt.graphs[:1])
+    assert len(kernel.stores) == {"relu": 1, "gelu_tanh": 2, "swiglu": 3}[name]
 
 
 HOSTILE = {
@@ -118,9 +126,15 @@ def test_autocast(offered):
     assert kernels(rebuilt.graphs)
 
 
+def test_measured_cost_prices_the_kernel(offered, monkeypatch, tmp_path):
+    monkeypatch.setenv("EQSAT_FX_CACHE", str(tmp_path))
+    assert not differences(case(*PROGRAMS["relu"]), Rebuilt(cost="measured"), True)
+    assert offered
+
+
 def test_inductor_compiles_the_operator(offered):
     def compiled(fn):
-        options = {"strict": True, "force_disable_caches": True}
+        options = {"strict": True, "fx_graph_cache": False}
         return torch.compile(fn, backend="eqsat", options=options)
 
     with torch.profiler.profile() as profile:
