@@ -1,7 +1,7 @@
 """How a report names a node: its operator, its type, its module and the user's line."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -42,9 +42,13 @@ def operator_name(node: fx.Node) -> str:
 
 def type_name(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        dtype = str(value.dtype).removeprefix("torch.").replace("float", "f").replace("int", "i")
-        return f"{dtype}[{', '.join(map(str, value.shape))}]"
-    return f"{len(value)} results" if isinstance(value, list | tuple) else ""
+        return spelled_type(value.dtype, value.shape)
+    return f"tuple of {len(value)}" if isinstance(value, list | tuple) else ""
+
+
+def spelled_type(dtype: torch.dtype, shape: Iterable[Any]) -> str:
+    short = str(dtype).removeprefix("torch.").replace("float", "f").replace("int", "i")
+    return f"{short}[{', '.join(map(str, shape))}]"
 
 
 def lines(graph: fx.Graph, is_changed: Callable[[fx.Node], bool]) -> list[Line]:
@@ -53,7 +57,7 @@ def lines(graph: fx.Graph, is_changed: Callable[[fx.Node], bool]) -> list[Line]:
             node.name,
             operator_name(node),
             tuple(x.name for x in node.all_input_nodes),
-            type_name(value_of(node)),
+            "" if node.op == "output" else type_name(value_of(node)),
             is_changed(node),
         )
         for node in graph.nodes

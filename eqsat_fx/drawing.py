@@ -73,5 +73,5 @@ def excerpt(lines: Sequence[Line], names: Collection[str]) -> list[Line]:
     ]
 
 
-def _shortened(name: str, width: int = 30) -> str:
+def _shortened(name: str, width: int = 44) -> str:
     return name if len(name) <= width else f"{name[:8]}…{name[9 - width :]}"

@@ -13,7 +13,7 @@ from torch import fx
 from eqsat_fx import drawing, internals
 from eqsat_fx.api import Prepared, Program, Result
 from eqsat_fx.choose import Choice
-from eqsat_fx.describing import operator_name, type_name
+from eqsat_fx.describing import operator_name, spelled_type, type_name
 from eqsat_fx.encode import Verbatim
 from eqsat_fx.explaining import prepared_call
 from eqsat_fx.options import Options
@@ -123,9 +123,9 @@ class Explorer:
                     distance[x] = distance[eclass] + 1
                     shown.append(x)
         for eclass in shown:
-            title = drawing.label(f"{eclass.number} {self._type(eclass)}")
+            title = drawing.label(f"#{eclass.number} {self._type(eclass)}")
             box = picture.add_subgraph(
-                name=f"cluster{eclass.number}", label=title, style="dashed,rounded", color="#7d8794"
+                name=f"cluster{eclass.number}", label=title, labeljust="l", style="dashed,rounded"
             )
             for term in members[eclass]:
                 box.add_node(term.number, **_appearance(self._alternative(term)))
@@ -136,7 +136,7 @@ class Explorer:
         return drawing.laid_out(picture)
 
     def to_networkx(self) -> nx.DiGraph:
-        """Edges run from `("eclass", n)` to its e-nodes, and from `("enode", n)` to its operands."""
+        """Edges lead from `("eclass", n)` to its e-nodes, and from `("enode", n)` to operands."""
         graph = nx.DiGraph(root=("eclass", self.eclass(self.graph.output_node())))
         for eclass, terms in self._members().items():
             graph.add_node(("eclass", eclass.number), type=self._type(eclass))
@@ -220,7 +220,7 @@ class Explorer:
     def _type(eclass: Term) -> str:
         if isinstance(eclass.op, Verbatim):
             return type_name(value_of(eclass.op.node))
-        return f"{eclass.numel} elements" if eclass.dtype else ""
+        return spelled_type(eclass.dtype, [eclass.numel]) if eclass.dtype else ""
 
 
 def _appearance(enode: Alternative) -> dict[str, str]:

@@ -11,6 +11,8 @@ from eqsat_fx.saturate import Iteration
 
 MAX_LINES = 12
 """The most kinds of rewrite that `str(report)` lists."""
+NEGLIGIBLE = 1e-7
+"""Seconds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,10 +99,14 @@ class Report:
     """Before and after. The backend's reports, of which many are kept, go without."""
 
     def alike(self) -> list[list[Rewrite]]:
-        """The rewrites grouped by rule and source line, the greatest saving first."""
+        """The rewrites by rule and source line, the greatest saving first.
+
+        Those that only tidy up, and save nothing to speak of, are grouped by rule alone.
+        """
         groups = defaultdict(list)
         for rewrite in self.rewrites:
-            groups[rewrite.rule, rewrite.source].append(rewrite)
+            tidies = abs(rewrite.saving) < NEGLIGIBLE
+            groups[rewrite.rule, None if tidies else rewrite.source].append(rewrite)
         return sorted(groups.values(), key=lambda group: -round(saving(group), 8))
 
     def unfused_alike(self) -> list[list[Unfused]]:
@@ -142,8 +148,8 @@ class Report:
             + (f", stopped by {self.stopped_by}" if self.stopped_by else "")
         ]
         for group in groups[:MAX_LINES]:
-            saved = f", saves {duration(saving(group))}" if saving(group) >= 1e-7 else ""
-            lines.append(f"  {len(group)} x {group[0].rule}{saved}{_at(group[0].source)}")
+            saved = f", saves {duration(saving(group))}" if saving(group) >= NEGLIGIBLE else ""
+            lines.append(f"  {len(group)} x {group[0].rule}{saved}{_at(shared_source(group))}")
         if rest := sum(map(len, groups[MAX_LINES:])):
             lines.append(f"  and {rest} more")
         for first, *others in self.unfused_alike():
@@ -153,6 +159,11 @@ class Report:
 
 def saving(rewrites: Sequence[Rewrite]) -> float:
     return sum(rewrite.saving for rewrite in rewrites)
+
+
+def shared_source(rewrites: Sequence[Rewrite]) -> str:
+    first, *others = dict.fromkeys(rewrite.source for rewrite in rewrites)
+    return "" if others else first
 
 
 def duration(seconds: float) -> str:

@@ -9,7 +9,16 @@ import jinja2
 from markupsafe import Markup
 
 from eqsat_fx import drawing
-from eqsat_fx.report import Line, Report, Rewrite, duration, saving, split_source
+from eqsat_fx.report import (
+    NEGLIGIBLE,
+    Line,
+    Report,
+    Rewrite,
+    duration,
+    saving,
+    shared_source,
+    split_source,
+)
 
 MAX_DRAWN = 32
 """The most nodes in one picture. A larger graph is drawn one rewrite at a time."""
@@ -31,6 +40,7 @@ def fragment(report: Report) -> str:
         groups=groups,
         whole=_whole(report) if is_small else None,
         pictures=[_around(report, max(group, key=_size)) for group in pictured],
+        negligible=NEGLIGIBLE,
     )
 
 
@@ -52,10 +62,14 @@ def _around(report: Report, rewrite: Rewrite) -> list[tuple[Markup | None, int]]
     )
     pictures = []
     for lines, names, colours in sides:
-        shown = set(names[: MAX_DRAWN // 2])
+        shown = set(names[:MAX_DRAWN])
         picture = drawing.dataflow(drawing.excerpt(lines, shown), shown, colours)
         pictures.append((Markup(picture.svg) if shown else None, len(names) - len(shown)))
     return pictures
+
+
+def _computing(lines: Sequence[Line]) -> list[Line]:
+    return [line for line in lines if line.operator != "input"]
 
 
 def _runs(lines: Sequence[Line]) -> list[tuple[int, int]]:
@@ -98,10 +112,12 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters.update(
         amount=_amount,
+        computing=_computing,
         duration=lambda seconds: duration(seconds).replace("us", "µs"),
         phases=_phases,
         runs=_runs,
         saving=saving,
+        shared_source=shared_source,
         split_source=split_source,
     )
     return environment

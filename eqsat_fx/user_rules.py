@@ -1,24 +1,30 @@
 """`@eqsat_fx.rule`: a rule from two PyTorch functions."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import egglog
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    StatelessSymbolicContext,
+)
 
 from eqsat_fx import dsl, internals
 from eqsat_fx.rewrites.indexed import Indexed
 from eqsat_fx.rewrites.lifting import Shaped
 from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.rule import Example, Rule
-from eqsat_fx.rewrites.sizes import hint
+from eqsat_fx.rewrites.sizes import Size, hint, normal
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.tracing import Trace
 from eqsat_fx.user_patterns import Template, variables
-from eqsat_fx.user_terms import Function, blank, lifted, replacement, traced
+from eqsat_fx.user_terms import TRACING_ERRORS, Function, blank, lifted, replacement, traced
 from eqsat_fx.user_trials import Trials
 
 DEFAULT_SHAPE = (6, 6)
@@ -103,6 +109,7 @@ class _Law:
             raise TypeError(f"the pattern of rule {self.name} must give one tensor, not a {kind}")
         arguments = variables(examples)
         template = self._template(arguments)
+        self._check_condition(arguments)
         trials = Trials(self.name, self.before, self.after, self.when)
         gradients = trials.run(examples, template.dims)
         try:
@@ -150,6 +157,17 @@ class _Law:
             reason = _culprit(self.before, arguments) or refusal
             raise ValueError(f"the pattern of {self.name} cannot be matched: {reason}") from None
 
+    def _check_condition(self, arguments: list[Shaped]) -> None:
+        try:
+            holds = self._holds_for(arguments)
+        except GuardOnDataDependentSymNode:
+            raise ValueError(
+                f"the condition of rule {self.name} may read the shapes, dtypes and devices of "
+                "its arguments, but not their values"
+            ) from None
+        if not holds:
+            raise ValueError(f"the condition of rule {self.name} is false for its own inputs")
+
     def _lowered(self, arguments: list[Shaped]) -> list[Template]:
         """The pattern as the backend's second stage sees it, if Inductor spells it differently."""
         table = internals.inductor_decompositions()
@@ -163,22 +181,31 @@ class _Law:
 
     def _holds_for(self, arguments: Sequence[Shaped]) -> bool:
         """Asks the condition. Refuses if it, or either side, branches on a symbolic size."""
-        sizes = dict.fromkeys(s for x in arguments for s in x.shape if type(s) is not int)
+        sizes = {s: hint(s) for x in arguments for s in x.shape if type(s) is not int}
         if not (sizes or self.when):
             return True
+        # The engine's thread records no guards, and a guard is how a branch shows.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._probe, arguments, sizes).result()
+
+    def _probe(self, arguments: Sequence[Shaped], hints: Mapping[Size, int]) -> bool:
         shape_env = ShapeEnv()
         mode = internals.FakeTensorMode(shape_env=shape_env)
         dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
-        for size in sizes:
-            like = torch.empty(hint(size), device="meta")
+        sizes: dict[Size, Any] = {}
+        for size, value in hints.items():
+            like = torch.empty(value, device="meta")
             sizes[size] = mode.from_tensor(like, symbolic_context=dynamic).size(0)
-        with mode, torch.no_grad(), internals.autocast_as({}):
+        with mode:
             tensors = [blank(x.term, [sizes.get(s, s) for s in x.shape]) for x in arguments]
             holds = bool(self.when(*tensors)) if self.when else True
             if holds and sizes:
-                self.before(*tensors)
-                self.after(*tensors)
-        fixed = any(not size.node.expr.is_Symbol for size in sizes.values())  # type: ignore[union-attr]
+                try:
+                    self.before(*tensors)
+                    self.after(*tensors)
+                except TRACING_ERRORS as error:
+                    raise Refusal("it cannot be traced on symbolic sizes") from error
+        fixed = any(type(normal(size)) is int for size in sizes.values())
         require(not (shape_env.guards or fixed), "it depends on the value of a symbolic size")
         return holds
 

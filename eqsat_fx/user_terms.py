@@ -1,4 +1,4 @@
-"""A user's PyTorch function as terms: lifted like any node of a program, or else one opaque call."""
+"""A user's PyTorch function as terms: lifted like a node of a program, or else one opaque call."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -88,7 +88,7 @@ def lifted(trace: Trace, arguments: Sequence[Shaped]) -> Shaped:
 
 
 def replacement(function: Function, arguments: Sequence[Shaped], name: str, free: bool) -> Shaped:
-    """The terms of `function`. If it is `free` or calls an unknown operator, a single `UserCall`."""
+    """The terms of `function`. One `UserCall` if it is `free` or calls an unknown operator."""
     trace = traced(function, arguments)
     if not free:
         try:

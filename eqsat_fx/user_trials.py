@@ -9,12 +9,11 @@ from typing import Any, Literal
 import torch
 
 from eqsat_fx.describing import type_name
-from eqsat_fx.rewrites.axes import Axes, Axis, leaves
+from eqsat_fx.rewrites.axes import Axes, leaves
 from eqsat_fx.user_terms import TRACING_ERRORS, Function
 
-RESIZINGS = 6
 TOLERANCE = {8: 1e-7, 4: 1e-4, 2: 3e-2}
-"""By the bytes in an element. It is relative to the element, or to a typical one if that is more."""
+"""By the bytes in an element. Relative to the element, or to a typical one if that is more."""
 
 Gradients = Literal["equal", "different", "missing"]
 
@@ -45,8 +44,6 @@ class Trials:
 
     def run(self, examples: Sequence[torch.Tensor], dims: Sequence[Axes]) -> Gradients:
         """Raises unless the values agree, on the examples' sizes and on others along `dims`."""
-        if self.when and not self.when(*examples):
-            raise ValueError(f"the condition of rule {self.name} is false for its own inputs")
         tested = []
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
             for shapes in [[x.shape for x in examples], *_resized(dims)]:
@@ -119,11 +116,10 @@ def _resized(dims: Sequence[Axes]) -> Iterator[list[list[int]]]:
     """Other shapes, in which dimensions that the pattern lines up are still equal."""
     choice = random.Random(0)
     axes = list(dict.fromkeys(leaves(itertools.chain(*dims))))
-    for _ in range(RESIZINGS):
-        sizes: dict[Axis, int] = {
-            axis: choice.choice([1, axis.size, axis.size, axis.size + 1, 2 * axis.size])
-            for axis in axes
-        }
+    trials = [{axis: 1 if axis is one else axis.size for axis in axes} for one in axes]
+    trials += [{axis: axis.size + (axis is one) for axis in axes} for one in axes]
+    trials += [{axis: axis.size * choice.randint(1, 3) for axis in axes} for _ in range(2)]
+    for sizes in trials:
         yield [
             [math.prod(sizes[axis] for axis in leaves([dim])) for dim in shape] for shape in dims
         ]
