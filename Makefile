@@ -11,13 +11,23 @@ BIN := $(VENV)/bin
 TORCH_STAMP := $(VENV)/.torch-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
 TRITON_DIR := $(VENV)/triton-$(shell printf %s '$(TRITON)' | cksum | cut -d' ' -f1)
 
-.PHONY: docs/rules.md demo test lint bench bench-compile check-install test-triton gpu
+.PHONY: docs/rules.md demo test test-torch fuzz lint bench bench-compile check-install test-triton gpu
 
 demo: $(VENV)/.with-base
 	$(BIN)/eqsat-fx demo
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The tests against another torch, in a venv of its own: make test-torch VERSION=2.11.0
+# With no VERSION, against the newest release.
+test-torch:
+	$(MAKE) test TORCH=$(if $(VERSION),torch==$(VERSION),torch) VENV=.venv-torch-$(or $(VERSION),newest)
+
+# 10,000 random programs, and every rule on twenty times the inputs: make fuzz ARGS="--seed 50000"
+fuzz: $(VENV)/.with-dev
+	$(BIN)/python -m tests.soundness.fuzz $(ARGS)
+	EQSAT_ROUNDS=20 $(BIN)/pytest -n 2 tests/soundness/test_rules.py
 
 # With no GPU: builds the kernels for sm_80 and sm_90, then runs them under Triton's interpreter.
 test-triton: $(VENV)/.with-dev $(TRITON_DIR)/triton
