@@ -179,7 +179,9 @@ def fill_scores(term: Term, scores: Term) -> Term:
 @rule(
     named("tanh").of(Scores).given(feeds_softmax),
     law="tanh(scores(q, k)) = scores(q, k, cap=1)",
-    example=Example(lambda q, k, v: ((q @ k.mT / 30).tanh() * 30).softmax(-1) @ v, *QKV),
+    example=Example(
+        lambda q, k, v: ((q @ k.mT / 30).tanh() * 30).softmax(-1) @ v, *QKV, device="cuda"
+    ),
 )
 def cap_scores(term: Term, scores: Term) -> Term:
     f, parts, _, _ = step(term, scores)
