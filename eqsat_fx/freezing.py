@@ -9,6 +9,7 @@ from torch import fx
 
 from eqsat_fx import internals
 from eqsat_fx.effects import find_effects, has_effect
+from eqsat_fx.rewrites import setting
 from eqsat_fx.tracing import Tracer
 from eqsat_fx.values import (
     attribute,
@@ -50,8 +51,10 @@ class Folding:
                 weighty.add(node)
         stored, folded = [], set()
         for node in reversed(self.constant):
-            if node not in weighty or folded.issuperset(node.users):
-                folded.update([node] * (node in weighty))
+            if node not in weighty:
+                continue
+            if folded.issuperset(node.users):
+                folded.add(node)
             elif is_plain(value_of(node)) and not _is_view(node):
                 stored.append(node)
                 folded.add(node)
@@ -112,14 +115,13 @@ def untrainable(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _constant_nodes(graph: fx.Graph, weights: Mapping[fx.Node, torch.Tensor]) -> list[fx.Node]:
     """The pure calls on weights and constants, but for those whose storage the caller gets."""
-    fakes = [t for node in weights for t in tensors_in(value_of(node))]
-    tracer = Tracer(internals.detect_fake_mode(fakes) or internals.FakeTensorMode())
-    candidates: dict[fx.Node, Any] = {}
-    traces = {}
-    for node in graph.nodes:
-        if node.op in ("call_function", "call_method"):
-            traces[node] = tracer(node)
-    changing = find_effects(graph, traces).ordered
+    fakes = [t for node in graph.nodes for t in tensors_in(value_of(node))]
+    mode = internals.detect_fake_mode(fakes[:1]) or internals.FakeTensorMode()
+    tracer = Tracer(mode)
+    with setting.applied(setting.Setting(mode.shape_env)):
+        traces = {n: tracer(n) for n in graph.nodes if n.op in ("call_function", "call_method")}
+        changing = find_effects(graph, traces).ordered
+    candidates: dict[fx.Node, None] = {}
     returned = {s for x in graph.output_node().all_input_nodes for s in storages(value_of(x))}
     for node, trace in traces.items():
         if (

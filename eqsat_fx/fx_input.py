@@ -61,15 +61,19 @@ def like(traced: Any, example: Any) -> Any:
 
 def propagate(module: fx.GraphModule, examples: Sequence[Any], *, differentiable: bool) -> None:
     """Gives every node a fake value that shares storage and needs a gradient as the real one."""
-    # Export checks the dtype before every cast. A check of an intermediate would keep it alive.
-    assertion = torch.ops.aten._assert_tensor_metadata.default
-    for node in module.graph.find_nodes(op="call_function", target=assertion):
-        if node.all_input_nodes[0].op != "placeholder":
-            module.graph.erase_node(node)
+    drop_dtype_checks(module.graph)
     mode = internals.detect_fake_mode(examples) or internals.FakeTensorMode(
         shape_env=ShapeEnv(), static_shapes=True
     )
     _Propagation(module, mode).propagate(examples, differentiable)
+
+
+def drop_dtype_checks(graph: fx.Graph) -> None:
+    """Export checks the dtype before every cast. A check of an intermediate would keep it alive."""
+    assertion = torch.ops.aten._assert_tensor_metadata.default
+    for node in graph.find_nodes(op="call_function", target=assertion):
+        if node.all_input_nodes[0].op != "placeholder":
+            graph.erase_node(node)
 
 
 def _spell_out_lists(graph: fx.Graph) -> None:

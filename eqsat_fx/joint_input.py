@@ -11,6 +11,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from eqsat_fx import internals
 from eqsat_fx.export_input import Examples
+from eqsat_fx.fx_input import drop_dtype_checks
 from eqsat_fx.pipeline import Job
 
 
@@ -25,6 +26,7 @@ class JointInput:
             x.name.startswith("tangents") for x in traced.graph.find_nodes(op="placeholder")
         ):
             raise ValueError("joint=True needs an output that requires a gradient, and none does")
+        drop_dtype_checks(traced.graph)
         self.job = Job(traced, "joint")
 
     def finish(self, graph: fx.Graph | None) -> tuple[nn.Module, fx.GraphModule]:

@@ -16,6 +16,7 @@ from eqsat_fx.backend import reports
 from eqsat_fx.cli import summary
 from eqsat_fx.cli.model import Model
 from eqsat_fx.cli.terminal import Exit, Failure, brief, console, print_json, step
+from eqsat_fx.fx_input import drop_dtype_checks
 from eqsat_fx.report import Report
 from eqsat_fx.verify import Check, compare
 
@@ -85,7 +86,7 @@ def run(
             "and returns the program with its inputs."
         )
     program, (args, kwargs) = model.program, model.examples
-    eager = program.module() if isinstance(program, ExportedProgram) else program
+    eager = _module_of(program) if isinstance(program, ExportedProgram) else program
     # A compile that Inductor's graph cache serves runs no pass, and so has no rewrites to show.
     settings: dict[str, Any] = {"fx_graph_cache": False, "freezing": freeze}
     contenders = {
@@ -115,6 +116,13 @@ def run(
         with step("Checking"):
             check = compare(eager, contenders["eqsat"], args, kwargs, gradients=training)
     return Results(model.name, training, seconds, compiling, check, made)
+
+
+def _module_of(program: ExportedProgram) -> torch.nn.Module:
+    module = program.module()
+    drop_dtype_checks(module.graph)
+    module.recompile()
+    return module
 
 
 def _call(model: Any, args: Any, kwargs: Any, training: bool) -> Callable[[], None]:
