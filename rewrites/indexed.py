@@ -199,10 +199,13 @@ class View(Labelled):
 
 @dataclass(frozen=True)
 class Copy(Operator):
-    """One more pass over a value. It is priced, but never enters the e-graph."""
+    """The value, written out in row-major order."""
 
     def facts(self, operands: Sequence[Term]) -> Facts:
         return operands[0].facts
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        return x.clone(memory_format=torch.contiguous_format)
 
     def work(self, term: Term) -> Work:
         size = term.nbytes * (1 + term.requires_grad)

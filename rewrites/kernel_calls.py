@@ -109,9 +109,8 @@ class KernelCall:
     def _masked_rows(self, flags: Indexed) -> Term:
         parts, dims = self.parts, self.dims
         pairs = list(zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True))
-        pairs += [
-            (x, dims.of_mask(x, dims.keys if x.axes else [])) for x in (parts.bias, parts.keep)
-        ]
+        masks = [x for half in self.masking.halves or (parts, parts) for x in (half.bias, half.keep)]
+        pairs += [(x, dims.of_mask(x, dims.keys if x.axes else [])) for x in masks]
         shapes, terms = _placed([*pairs, (flags, dims.of_mask(flags, []))])
         return Term(MaskedRows(shapes, parts.recipe.scale), terms)
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.axes import Axes, among, leaves, without
-from eqsat_fx.rewrites.indexed import Indexed
+from eqsat_fx.rewrites.axes import Axes, Axis, among, leaves, union, without
+from eqsat_fx.rewrites.indexed import Copy, Indexed
 from eqsat_fx.rewrites.linear import Linear, Order
 from eqsat_fx.rewrites.operators.attention import MASKING, MODERATE, Parts
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
@@ -22,18 +22,19 @@ from eqsat_fx.rewrites.operators.pointwise import (
     add,
     cast,
     compare,
+    conjunction,
+    negation,
     mul,
     pointwise,
     where,
 )
-from eqsat_fx.rewrites.operators.reductions import reduce, total
-from eqsat_fx.rewrites.ranges import Region, bounds
+from eqsat_fx.rewrites.operators.reductions import reduce, rowwise, total
+from eqsat_fx.rewrites.ranges import ABSORBING, Region, bounds
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.sizes import at_most, normal
+from eqsat_fx.rewrites.term import Term
 
 aten = torch.ops.aten
-ABSORBING = -1e30
-"""Adding any realistic score to this changes nothing, in float32 or float64."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Masking:
     """Scales the incoming gradient: 1/n where n keys tie and the logsumexp has lost log n."""
     recomputed: Indexed | None = None
     """Rows that `masked_rows` computes again."""
+    halves: tuple[Parts, Parts] | None = None
+    """For those rows, the masks up to the diagonal and past it, where each is smaller than both."""
 
 
 def maskings(parts: Parts, rows: Axes) -> Iterator[Masking]:
@@ -71,16 +74,18 @@ def maskings(parts: Parts, rows: Axes) -> Iterator[Masking]:
             and _can_recompute(parts)
             and parts.recipe.dead_rows == "nan"
         ):
-            seen = compare("ge", *(positions([axis], parts.q.term.device) for axis in (i, j)))
-            flags = _dead(where(seen, parts.bias, -math.inf), parts)
-            yield replace(_masking(past, parts, healthy=True), causal=True, recomputed=flags)
+            halves = past, _within(parts, Region(Order(j, i, 1)))
+            flags = _dead_so_far(past, i, j)
+            yield replace(_masking(past, parts, True), causal=True, recomputed=flags, halves=halves)
     yield _masking(parts, parts, healthy)
 
 
 def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     """`given` holds the masks for the kernel, which agree with `whole` wherever it looks."""
     recipe, keys = whole.recipe, whole.keys
-    masking = Masking(given.bias if given.is_biased else None)
+    masking = Masking(_stored(given.bias, given) if given.is_biased else None)
+    if given is whole and masking.mask is not None:
+        given = whole = whole.but(bias=masking.mask)
     exact_fill = not given.is_filled or recipe.fill == -math.inf
     if given.is_filled and recipe.dead_rows != "kernel":
         # A filled score is gone even if its key is NaN, so a key that no row keeps is zeroed.
@@ -120,6 +125,16 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     return masking
 
 
+def _stored(bias: Indexed, parts: Parts) -> Indexed:
+    """A bias whose keys are not innermost is copied once, for all the kernels that read it."""
+    bias = bias.resolved()
+    order = union(without(union(parts.q.axes, bias.axes), parts.coupled), parts.keys)
+    order = among(order, bias.axes)
+    if not bias.varies_along(parts.keys) or bias.axes[-1] is order[-1]:
+        return bias
+    return Indexed(Term(Copy(), [bias.arranged(order)]), order)
+
+
 def _share(parts: Parts, peak: Indexed, resolution: float) -> Indexed:
     ties = total(cast(compare("eq", parts.bias, peak), torch.float32), parts.keys)
     absorbed = compare("lt", peak, -16 / resolution)
@@ -129,6 +144,16 @@ def _share(parts: Parts, peak: Indexed, resolution: float) -> Indexed:
 def _dead(bias: Indexed, parts: Parts) -> Indexed:
     kept = where(parts.keep, bias, -math.inf) if parts.is_filled else bias
     return compare("lt", reduce("amax", kept, among(kept.axes, parts.keys)), -MODERATE)
+
+
+def _dead_so_far(past: Parts, row: Axis, key: Axis) -> Indexed:
+    """The rows that keep no moderate score up to the diagonal."""
+    live = conjunction(past.keep, compare("ge", past.bias, -MODERATE))
+    if live.varies_along([row]) or row.size != key.size:
+        seen = compare("ge", *(positions([axis], past.q.term.device) for axis in (row, key)))
+        return negation(_any(conjunction(live, seen), [key]))
+    count = rowwise("cumsum", cast(live, torch.int64), [key])
+    return compare("eq", Indexed(count.term, [row if a is key else a for a in count.axes]), 0)
 
 
 def _any(flags: Indexed, over: Axes) -> Indexed:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from eqsat_fx.rewrites.axes import Axes, Axis, Signature, leaves
-from eqsat_fx.rewrites.indexed import Indexed, View
+from eqsat_fx.rewrites.indexed import Copy, Indexed, View
 from eqsat_fx.rewrites.linear import Linear, Order
 from eqsat_fx.rewrites.operators.constants import Constant, Iota
 from eqsat_fx.rewrites.operators.gather import Gather
@@ -22,6 +22,8 @@ from eqsat_fx.rewrites.sizes import at_most, normal
 from eqsat_fx.rewrites.term import Term
 
 INF = math.inf
+ABSORBING = -1e30
+"""Adding any realistic score to this changes nothing, in float32 or float64."""
 _DEPTH = 40
 
 
@@ -71,6 +73,8 @@ class Region:
             return self._number(op.value)
         if isinstance(op, Iota):
             return self._exactly(index * op.step + op.start)
+        if isinstance(op, Copy):
+            return self._at(term.operands[0], index, depth)
         if isinstance(op, Slice):
             row, column = index.digits([op.rows, op.length])
             return self._at(term.operands[0], row * op.width + column + op.start, depth)
@@ -172,9 +176,9 @@ class Region:
     def _add(self, a: Range, b: Range) -> Range:
         if a.exact and b.exact:
             return self._exactly(a.exact + b.exact)
-        # A score that has -inf added to it counts as masked, whatever else is added.
-        if -INF in (a.high, b.high) and INF not in (a.low, b.low):
-            return Range(-INF, -INF)
+        # A score that has -inf or nearly that added to it counts as masked, whatever else is added.
+        if (mask := min(a.high, b.high)) <= ABSORBING and INF in (a.high, b.high) and INF not in (a.low, b.low):
+            return Range(-INF, mask)
         return _hull([Range(x, x) for x in (a.low + b.low, a.high + b.high)])
 
     def _mul(self, a: Range, b: Range) -> Range:

@@ -32,44 +32,36 @@ def _weights(q: Tensor, k: Tensor, bias: Tensor, keep: Tensor, scale: float) -> 
 
 def _part(tensors: Sequence[Tensor], batch: int, rows: Tensor) -> list[Tensor]:
     """q, k, v, bias and keep for some rows of one batch item, with a key head for each head."""
-    q, k, v, bias, keep = (x[batch if x.size(0) > 1 else 0] for x in tensors)
+    q, k, v, *masks = (x[batch if x.size(0) > 1 else 0] for x in tensors)
     k, v = (x.repeat_interleave(q.size(0) // x.size(0), 0) for x in (k, v))
-    return [q[:, rows], k, v, *(x[:, rows] if x.size(1) > 1 else x for x in (bias, keep))]
+    bias, keep, later_bias, later_keep = (x[:, rows] if x.size(1) > 1 else x for x in masks)
+    past = rows[:, None] >= torch.arange(k.size(1), device=k.device)
+    return [q[:, rows], k, v, bias.where(past, later_bias), keep.where(past, later_keep)]
 
 
 _TAGS = [torch.Tag.cudagraph_unsafe]
 
 
 @torch.library.custom_op("eqsat::masked_rows", mutates_args=(), tags=_TAGS)
-def masked_rows(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, keep: Tensor, flags: Tensor, scale: float
-) -> Tensor:
+def masked_rows(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor], scale: float) -> Tensor:
+    """`masks` holds bias and keep up to the diagonal, the same past it, and the flags."""
     out = q.new_zeros(*q.shape[:3], v.size(3))
-    for batch, rows in _flagged(q, flags):
-        queries, keys, values, *masks = _part((q, k, v, bias, keep), batch, rows)
-        out[batch, :, rows] = (
-            _weights(queries, keys, masks[0], masks[1], scale).to(v.dtype) @ values
-        )
+    for batch, rows in _flagged(q, masks[-1]):
+        queries, keys, values, bias, keep = _part((q, k, v, *masks[:-1]), batch, rows)
+        out[batch, :, rows] = _weights(queries, keys, bias, keep, scale).to(v.dtype) @ values
     return out
 
 
 @torch.library.custom_op("eqsat::masked_rows_backward", mutates_args=(), tags=_TAGS)
 def masked_rows_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor,
-    keep: Tensor,
-    flags: Tensor,
-    scale: float,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor], scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-    for batch, rows in _flagged(q, flags):
-        queries, keys, values, added, kept = _part((q, k, v, bias, keep), batch, rows)
-        weights, incoming = _weights(queries, keys, added, kept, scale), grad[batch, :, rows]
+    for batch, rows in _flagged(q, masks[-1]):
+        queries, keys, values, bias, keep = _part((q, k, v, *masks[:-1]), batch, rows)
+        weights, incoming = _weights(queries, keys, bias, keep, scale), grad[batch, :, rows]
         spread = weights * (incoming @ values.mT)
-        scores = (torch.where(kept, spread - weights * spread.sum(-1, True), 0) * scale).to(q.dtype)
+        scores = (torch.where(keep, spread - weights * spread.sum(-1, True), 0) * scale).to(q.dtype)
         dq[batch, :, rows] = scores @ keys
         dk[batch] += (scores.mT @ queries).unflatten(0, (k.size(1), -1)).sum(1)
         dv[batch] += (weights.to(v.dtype).mT @ incoming).unflatten(0, (k.size(1), -1)).sum(1)
@@ -87,12 +79,13 @@ def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, .
 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    *tensors, ctx.scale = inputs
-    ctx.save_for_backward(*tensors)
+    q, k, v, masks, ctx.scale = inputs
+    ctx.save_for_backward(q, k, v, *masks)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *masked_rows_backward(grad, *ctx.saved_tensors, ctx.scale), None, None, None, None
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    q, k, v, *masks = ctx.saved_tensors
+    return *masked_rows_backward(grad, q, k, v, masks, ctx.scale), [None] * len(masks), None
 
 
 masked_rows.register_autograd(_backward, setup_context=_save)
@@ -102,14 +95,15 @@ masked_rows.register_autograd(_backward, setup_context=_save)
 class MaskedRows(Operator):
     library: ClassVar[bool] = True
     shapes: tuple[Shape, ...]
-    """Of q, k, v, bias, keep and the flags."""
+    """Of q, k, v and the masks."""
     scale: float
 
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.derived(operands, product((*self.shapes[0][:3], self.shapes[2][3])))
 
     def run(self, *tensors: Tensor) -> Tensor:
-        return masked_rows(*map(layout.reshaped, tensors, self.shapes), self.scale)
+        q, k, v, *masks = map(layout.reshaped, tensors, self.shapes)
+        return masked_rows(q, k, v, masks, self.scale)
 
     def work(self, term: Term) -> Work:
         size = term.nbytes * (1 + 6 * term.requires_grad)
