@@ -12,7 +12,7 @@ from eqsat_fx.report import Line
 from eqsat_fx.values import value_of
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(\S.*))?')
-_NOT_THE_USERS = re.compile(r"[/\\](torch|eqsat_fx)[/\\]|^<eval_with_key>")
+_NOT_THE_USERS = re.compile(r"[/\\]torch[/\\]|^<eval_with_key>")
 
 
 def source_line(node: fx.Node) -> str:

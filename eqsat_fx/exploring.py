@@ -18,7 +18,7 @@ from eqsat_fx.encode import Verbatim
 from eqsat_fx.explaining import prepared_call
 from eqsat_fx.options import Options
 from eqsat_fx.pipeline import Engine
-from eqsat_fx.report import duration
+from eqsat_fx.report import NEGLIGIBLE, duration
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.saturate import Iteration
 from eqsat_fx.values import value_of
@@ -225,7 +225,7 @@ class Explorer:
 
 def _appearance(enode: Alternative) -> dict[str, str]:
     origin = f"%{enode.node}" if enode.node else f"by {enode.rule}" if enode.rule else ""
-    cost = duration(enode.cost) if (enode.cost or 0) >= 1e-7 else ""
+    cost = duration(enode.cost) if enode.cost and enode.cost >= NEGLIGIBLE else ""
     faint = {"style": "rounded,dotted", "fontcolor": "#59636e"} if enode.cost is None else {}
     colours = drawing.ADDED if enode.chosen else faint
     return {"label": drawing.label(enode.operator, origin, cost), **colours}

@@ -39,13 +39,14 @@ def fragment(report: Report) -> str:
         report=report,
         groups=groups,
         whole=_whole(report) if is_small else None,
-        pictures=[_around(report, max(group, key=_size)) for group in pictured],
+        pictures=[_around(report, max(group, key=_clarity)) for group in pictured],
         negligible=NEGLIGIBLE,
     )
 
 
-def _size(rewrite: Rewrite) -> int:
-    return len(rewrite.removed) + len(rewrite.added)
+def _clarity(rewrite: Rewrite) -> tuple[int, int]:
+    """Of rewrites that are alike, the best to draw shows all the new work and the least else."""
+    return len(rewrite.added), -len(rewrite.removed)
 
 
 def _whole(report: Report) -> list[Markup]:

@@ -124,7 +124,8 @@ class Template:
 
     def _bind(self, members: Mapping[Path, Term], swapped: Sequence[Path]) -> Binding:
         root = Indexed(members[()], [Axis(members[()].numel)])
-        values, inner = {(): root}, dict[Path, Opened]()
+        values: dict[Path, Indexed] = {(): root}
+        inner: dict[Path, Opened] = {}
         for path, model in self.inner.items():
             member = members.get(path, values[path].term.definition)
             is_alike = member.op.name == model.op.name and member.equals(values[path].term)

@@ -46,7 +46,7 @@ class Trials:
         """Raises unless the values agree, on the examples' sizes and on others along `dims`."""
         tested = []
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-            for shapes in [[x.shape for x in examples], *_resized(dims)]:
+            for shapes in [[list(x.shape) for x in examples], *_resized(dims)]:
                 for draw in _DRAWS:
                     inputs = [self._sample(x, shape, draw) for x, shape in zip(examples, shapes)]
                     if not self.when or self.when(*inputs):
