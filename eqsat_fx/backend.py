@@ -13,11 +13,12 @@ import torch
 from torch import fx
 
 from eqsat_fx import inductor, internals
+from eqsat_fx.emit import EMITTED
 from eqsat_fx.options import NAMES, Options
 from eqsat_fx.pipeline import Job, attempt
 from eqsat_fx.report import Report
 from eqsat_fx.rewrites.rules import RULES
-from eqsat_fx.values import tensors_in, value_of
+from eqsat_fx.values import drop_dtype_checks, tensors_in, value_of
 
 _REPORTS: deque[Report] = deque(maxlen=1000)
 
@@ -79,6 +80,7 @@ class Compilation:
 
     def joint_stage(self, graph: fx.Graph) -> None:
         self.reached_joint_stage = True
+        drop_dtype_checks(graph)
         inputs = graph.find_nodes(op="placeholder")
         if any(node.name.startswith("tangents") for node in inputs):
             self._optimize(Job(graph.owning_module, "joint"))
@@ -89,6 +91,8 @@ class Compilation:
             )
 
     def _optimize(self, job: Job) -> None:
+        if EMITTED in job.module.meta:
+            return
         if self.failed:
             return  # one warning for one compile
         graph, report = attempt(replace(job, for_inductor=True, portable=False), self.options)

@@ -80,7 +80,8 @@ def _unforeseen_copy(term: Term) -> Term | None:
         return None
     unfused = _is_fusible(expected) and not _is_fusible(term)
     transposed = isinstance(term.op, View) and term.op.transposes
-    return Term(Copy(), [term]) if unfused or transposed else None
+    stored = term.operands[0] if isinstance(term.op, View) else term
+    return Term(Copy(), [stored]) if unfused or transposed else None
 
 
 def _is_fusible(term: Term) -> bool:

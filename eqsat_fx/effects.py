@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from eqsat_fx import internals
-from eqsat_fx.rewrites.sizes import at_most, hint, shape_of
+from eqsat_fx.rewrites.sizes import at_most, hint, normal, shape_of
 from eqsat_fx.tracing import Trace, written
 from eqsat_fx.values import SYMBOLIC, is_plain, storages, strides_of, tensors_in, value_of
 
@@ -52,7 +52,10 @@ def find_effects(graph: fx.Graph, traces: Mapping[fx.Node, Trace | None]) -> Eff
         owner, *views = holders[storage]
         is_input = owner.op in ("placeholder", "get_attr")
         if others or is_input or first in opaque or not _is_spread_out(value_of(first)):
-            opaque.update(_between(owner, [first, *others], set(views)))
+            chain = _between(owner, [first, *others], set(views))
+            opaque.update(
+                x for x in chain if not _repeats(x, chain | {owner} if is_input else chain)
+            )
             first = owner
         if not is_input and is_plain(value_of(first)):
             escaping.add(first)
@@ -153,3 +156,14 @@ def _between(owner: fx.Node, outputs: list[fx.Node], views: set[fx.Node]) -> set
             chain.add(node)
             pending += node.all_input_nodes
     return chain
+
+
+def _repeats(view: fx.Node, kept: set[fx.Node]) -> bool:
+    """True for a view that reads the same memory in the same way as one of `kept`, its input."""
+    if not view.all_input_nodes or view.all_input_nodes[0] not in kept:
+        return False
+    pair = value_of(view), value_of(view.all_input_nodes[0])
+    if not all(map(is_plain, pair)):
+        return False
+    a, b = ((shape_of(x), strides_of(x), normal(x.storage_offset()), x.requires_grad) for x in pair)
+    return a == b and "detach" not in str(view.target)

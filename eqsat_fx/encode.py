@@ -18,7 +18,7 @@ from eqsat_fx.in_place import make_pure
 from eqsat_fx.meaning import Meaning, meaning, scalar_constant
 from eqsat_fx.regions import Regions
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.demand import mark_needed
+from eqsat_fx.rewrites.demand import mark_detached, mark_needed
 from eqsat_fx.rewrites.operators.attention import Dropout
 from eqsat_fx.rewrites.operators.constants import CPU, Symbol
 from eqsat_fx.rewrites.refusal import Refusal, require
@@ -80,7 +80,9 @@ def encode(
     with setting.applied(replace(setting.current(), lifting=True)):
         for node in graph.nodes:
             encoder.add(node, traces.get(node))
-    mark_needed(t for t in reversed(egraph.terms) if not getattr(t.op, "parts", None))
+    readers_first = egraph.terms[::-1]
+    mark_needed(t for t in readers_first if not getattr(t.op, "parts", None))
+    mark_detached(readers_first)
     return encoded
 
 

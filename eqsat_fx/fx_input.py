@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from eqsat_fx import internals
 from eqsat_fx.freezing import fold_attributes
 from eqsat_fx.pipeline import Job
-from eqsat_fx.values import SYMBOLIC, tensors_in, value_of
+from eqsat_fx.values import SYMBOLIC, drop_dtype_checks, tensors_in, value_of
 
 _TAKE_LISTS = (torch.cat, torch.concat, torch.concatenate, torch.stack)
 
@@ -66,14 +66,6 @@ def propagate(module: fx.GraphModule, examples: Sequence[Any], *, differentiable
         shape_env=ShapeEnv(), static_shapes=True
     )
     _Propagation(module, mode).propagate(examples, differentiable)
-
-
-def drop_dtype_checks(graph: fx.Graph) -> None:
-    """Export checks the dtype before every cast. A check of an intermediate would keep it alive."""
-    assertion = torch.ops.aten._assert_tensor_metadata.default
-    for node in graph.find_nodes(op="call_function", target=assertion):
-        if node.all_input_nodes[0].op != "placeholder":
-            graph.erase_node(node)
 
 
 def _spell_out_lists(graph: fx.Graph) -> None:

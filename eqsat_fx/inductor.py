@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -38,12 +39,13 @@ class Pass(CustomGraphPass):
         return Pass, (len, self.identity)
 
 
+@cache
 def option_names() -> list[str]:
     return list(config.get_config_copy())
 
 
 def has_option(name: Any) -> bool:
-    return isinstance(name, str) and name.replace("-", "_") in config._config  # type: ignore[attr-defined]
+    return isinstance(name, str) and name.replace("-", "_") in option_names()
 
 
 def settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:

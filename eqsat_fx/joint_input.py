@@ -11,8 +11,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from eqsat_fx import internals
 from eqsat_fx.export_input import Examples
-from eqsat_fx.fx_input import drop_dtype_checks
 from eqsat_fx.pipeline import Job
+from eqsat_fx.values import drop_dtype_checks
 
 
 class JointInput:
@@ -64,7 +64,7 @@ class Partitioned(nn.Module):
             raise ValueError(
                 f"the joint graph was traced for {self._traced_for}, not {_sizes(args, kwargs)}"
             )
-        held = dict(self.named_parameters(remove_duplicate=False))
+        held: dict[str, torch.Tensor] = dict(self.named_parameters(remove_duplicate=False))
         held |= dict(self.named_buffers(remove_duplicate=False))
         return self._step(*(held[name] for name in self._state), *args, **kwargs)
 

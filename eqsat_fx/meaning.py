@@ -1,4 +1,4 @@
-"""What an FX node means in the term language: its ATen operators, each lifted by its own table row."""
+"""What an FX node means in the term language: its ATen operators, lifted one by one."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -56,6 +56,8 @@ class _Lifter:
     def lift(self, call: Recorded) -> None:
         target, results = call.target, tensors_in(call.result)
         require(results and is_plain(results[0]), "it gives no plain tensor")
+        if target is aten.empty.memory_format and shape_of(results[0]) == (0,):
+            return  # batch norm reserves it, and never reads it
         if target is aten.lift_fresh.default:
             self.terms[id(call.result)] = scalar_constant(call.args[0])
             return

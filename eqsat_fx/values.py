@@ -63,3 +63,11 @@ def evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
     assert callable(node.target)
     return node.target(*args, **kwargs)
+
+
+def drop_dtype_checks(graph: fx.Graph) -> None:
+    """Export checks the dtype before every cast. A check of an intermediate would keep it alive."""
+    assertion = torch.ops.aten._assert_tensor_metadata.default
+    for node in graph.find_nodes(op="call_function", target=assertion):
+        if node.all_input_nodes[0].op != "placeholder":
+            graph.erase_node(node)

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from eqsat_fx.rewrites.axes import Axis, fresh, leaves, unified, unify, union
+from eqsat_fx.rewrites.demand import gradient_status
 from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, Opened, opened
 from eqsat_fx.rewrites.operators.slices import concat, joined
 from eqsat_fx.rewrites.refusal import require
@@ -14,7 +15,7 @@ from eqsat_fx.rewrites.term import Term
 def likeness(term: Term) -> Hashable:
     """Equal for terms that can be `stacked`."""
     operands = tuple(x.facts[:3] for x in term.operands)
-    return term.op, operands, term.requires_grad, term.facts.backward
+    return term.op, operands, gradient_status(term)
 
 
 def stacked(members: Sequence[Term]) -> tuple[Indexed, Axis, Opened]:
@@ -50,7 +51,7 @@ def likeness_but_for_width(term: Term, rows: Size) -> Hashable:
         (tuple(numbers[a] for a in x.axes), x.dtype if axis in x.axes else x.term)
         for x in f.operands
     ]
-    traits = replace(term.op, signature=UNSIGNED), term.requires_grad, term.facts.backward
+    traits = replace(term.op, signature=UNSIGNED), gradient_status(term)
     return *traits, *lists, *operands, *(a.size for a in others)
 
 

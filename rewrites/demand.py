@@ -1,15 +1,17 @@
-"""Marks the values that the program needs in full, which no law of linearity can avoid computing."""
+"""Marks each value with what the rest of the program asks of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from eqsat_fx.rewrites.term import Term
 
 NEEDED = "read in full by an operator that is not linear"
+DETACHED = "requires a gradient, but none reaches it"
 _SHRINKING = ("contract", "sum", "mean", "slice", "gather", "diagonal")
 _LINEAR = ("view", "add", "sub", "mul", "div", "cast", "concat")
 
 
 def mark_needed(readers_first: Iterable[Term]) -> None:
+    """No law of linearity can avoid computing these."""
     for term in readers_first:
         name = term.op.name
         if name not in _SHRINKING and (name not in _LINEAR or is_needed(term)):
@@ -19,3 +21,19 @@ def mark_needed(readers_first: Iterable[Term]) -> None:
 
 def is_needed(term: Term) -> bool:
     return NEEDED in term.eclass.marks
+
+
+def mark_detached(readers_first: Sequence[Term]) -> None:
+    """Batched with a sibling, these would get a gradient of 0, and 0 * inf is NaN."""
+    reached = {readers_first[0].eclass}
+    for term in readers_first:
+        if term.eclass in reached and (term.requires_grad or term.dtype is None):
+            reached.update(term.operands)
+    for term in readers_first:
+        if term.requires_grad and term.eclass not in reached:
+            term.eclass.marks += (DETACHED,)
+
+
+def gradient_status(term: Term) -> tuple[bool, bool, bool]:
+    """Terms are batched only if this is the same for all of them."""
+    return term.requires_grad, term.facts.backward, DETACHED in term.eclass.marks

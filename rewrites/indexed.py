@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import inductor_prims
 
 from eqsat_fx.rewrites import layout, setting
 from eqsat_fx.rewrites.axes import (
@@ -194,7 +195,7 @@ class View(Labelled):
         (x,) = term.operands
         if x.requires_grad and x.numel != term.numel:
             return Work(operations=hint(term.numel), written=x.nbytes, loops=1)
-        return Work()
+        return Work(operations=(hint(term.numel) - hint(x.numel)) * inlined_steps(x))
 
 
 @dataclass(frozen=True)
@@ -205,11 +206,27 @@ class Copy(Operator):
         return operands[0].facts
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        return x.clone(memory_format=torch.contiguous_format)
+        dense, known = x.clone(memory_format=torch.contiguous_format), setting.current()
+        if known.for_inductor and not known.differentiable:
+            # Inductor takes a clone for one more step of the reader's loop.
+            return inductor_prims.force_stride_order(dense, dense.stride())
+        return dense
 
     def work(self, term: Term) -> Work:
         size = term.nbytes * (1 + term.requires_grad)
         return Work(read=size, written=size, loops=1)
+
+
+def inlined_steps(indices: Term) -> int:
+    """The additions for each element of a long integer chain, which Inductor redoes at each read."""
+    if indices.dtype != torch.int64:
+        return 0
+    chain = [source(indices)]
+    for term in chain:
+        if term.op.fusible and len(chain) < 64:
+            chain += [x for x in dict.fromkeys(map(source, term.operands)) if x not in chain]
+    steps = sum(term.op.fusible and bool(term.operands) for term in chain)
+    return 4 * steps if steps >= 6 else 0
 
 
 def source(term: Term) -> Term:

@@ -16,8 +16,8 @@ from eqsat_fx.backend import reports
 from eqsat_fx.cli import summary
 from eqsat_fx.cli.model import Model
 from eqsat_fx.cli.terminal import Exit, Failure, brief, console, print_json, step
-from eqsat_fx.fx_input import drop_dtype_checks
 from eqsat_fx.report import Report
+from eqsat_fx.values import drop_dtype_checks
 from eqsat_fx.verify import Check, compare
 
 _TURN_SECONDS = 0.05

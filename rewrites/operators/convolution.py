@@ -97,3 +97,10 @@ def _batch_norm(call: Call, x: Shaped, *rest: Any) -> Sequence[Term | None]:
     scale = pointwise(aten.rsqrt.default, add(variance, eps))
     y = mul(pointwise(aten.sub.Tensor, value, mean), mul(scale, weight) if weight else scale)
     return (add(y, bias) if bias else y).arranged(dims), None, None
+
+
+@lifts(aten.native_batch_norm.default)
+def _batch_norm_in_either_mode(call: Call, x: Shaped, *rest: Any) -> Sequence[Term | None]:
+    weight, bias, mean, variance, training, momentum, eps = rest
+    require(mean and variance and not training, "it uses the statistics of the batch")
+    return _batch_norm(call, x, weight, bias, mean, variance, momentum, eps)

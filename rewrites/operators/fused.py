@@ -122,7 +122,11 @@ class FusedAttentionBackward(Operator):
         return tuple(_cropped(x, shape[3]) for x, shape in zip(gradients, op.shapes, strict=False))
 
     def work(self, term: Term) -> Work:
-        return self.forward.passes(term.operands[2:], 3, 2)
+        """Recomputing the weights is not charged: it stands for the memory of saving them."""
+        operands = term.operands[2:]
+        return self.forward.passes(operands, 2, 1) + Work(
+            (self.forward.passes(operands, 0, 1).matmuls)
+        )
 
 
 def _unit_stride(x: torch.Tensor) -> torch.Tensor:

@@ -23,7 +23,16 @@ from eqsat_fx.rewrites.axes import (
     without,
 )
 from eqsat_fx.rewrites.demand import is_needed
-from eqsat_fx.rewrites.indexed import Indexed, Opened, Structured, opened, source
+from eqsat_fx.rewrites.indexed import (
+    Copy,
+    Indexed,
+    Opened,
+    Structured,
+    View,
+    inlined_steps,
+    opened,
+    source,
+)
 from eqsat_fx.rewrites.language import Same, named
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
 from eqsat_fx.rewrites.operators.gather import Gather, Reached
@@ -242,6 +251,22 @@ def gather_later(term: Term, gather: Term) -> Term:
         x = where(Indexed(reached, g.coupled), x, 0)
     inner = f.on([*others[:i], x, *others[i:]], [*without(f.result, made), *g.coupled])
     return g.on([inner, *indices]).arranged(f.result)
+
+
+@rule(
+    View,
+    law="broadcast(f(i)) = broadcast(stored f(i)), for a long computation of indices",
+    example=Example(
+        lambda x: x.gather(
+            1, ((torch.arange(64) - 9).abs() * 3 // 7 + 1).clamp(max=9).expand(64, 64)
+        ),
+        (64, 16),
+    ),
+)
+def store_before_broadcast(view: Term) -> Term:
+    (x,) = view.operands
+    require(x.numel != view.numel and inlined_steps(x), "little would be computed again")
+    return Term(view.op, [Term(Copy(), [x])])
 
 
 def _is_linear_in_a_contraction(term: Term, depth: int = 3) -> bool:

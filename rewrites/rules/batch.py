@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from eqsat_fx.rewrites.axes import Axis, among, around, extent, fresh, leaves, unify, without
 from eqsat_fx.rewrites.batching import likeness, likeness_but_for_width, stacked, widened
+from eqsat_fx.rewrites.demand import gradient_status
 from eqsat_fx.rewrites.indexed import Indexed, Structured, View, opened
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
 from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat, sliced
@@ -123,8 +124,7 @@ def _sharing(term: Term, position: int) -> Hashable:
     return (
         term.operands[position],
         layout,
-        term.requires_grad,
-        term.facts.backward,
+        gradient_status(term),
         term.facts.depth,
     )
 

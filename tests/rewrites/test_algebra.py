@@ -42,7 +42,7 @@ SAVINGS = {
     "columns": (lambda x, w, b: F.linear(x, w, b)[:, 8:16].exp(), [(64, 64), (128, 64), (128,)], 0.07),
     "diagonal": (lambda a, b: (a @ b).tanh().diagonal() * 2, [(128, 64), (64, 128)], 0.01),
     "residual block": (
-        lambda *args: block(*args)[:, 0] * 2, [(2, 64, 32), *[(32, 32)] * 3, (32, 128), (128, 32)], 0.2),
+        lambda *args: block(*args)[:, 0] * 2, [(2, 64, 32), *[(32, 32)] * 3, (32, 128), (128, 32)], 0.21),
     "mean": (lambda x, w, b: F.linear(x, w, b).mean(1), [(4, 128, 64), (64, 64), (64,)], 0.01),
     "weighted sum": (
         lambda x, w, b, m: (F.linear(x, w, b) * m).sum(1), [(4, 128, 64), (64, 64), (64,), (4, 128, 1)], 0.05),
@@ -52,7 +52,10 @@ MIRRORS = {
     "adapter": (SAVINGS["adapter"][0], [(4096, 64), (64, 64), (64, 8), (8, 64)]),
     "few indices": (lambda x, w: x[index(x, 8)] @ w, [(512, 64), (64, 64)]),
     "product that is also an output": (lambda x, w: (y := x @ w, y.sum(0)), [(256, 64), (64, 64)]),
-    "slice along a normalised axis": (lambda x, w: (x @ w).softmax(1)[:, :2] * 2, [(64, 64), (64, 64)]),
+    "slice along a normalised axis": (
+        lambda x, w: (x @ w).softmax(1)[:, :2] * 2,
+        [(64, 64), (64, 64)],
+    ),
     "mean of a nonlinear map": (lambda x, w: (x @ w).relu().mean(0), [(256, 64), (64, 64)]),
 }
 

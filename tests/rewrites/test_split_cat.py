@@ -140,7 +140,9 @@ def test_docs_name_every_pass_of_inductor():
     names = {*split_cat.pre_grad_pass_names, *split_cat.post_grad_pass_names}
     names |= {*group_batch_fusion.PRE_GRAD_FUSIONS, *group_batch_fusion.POST_GRAD_FUSIONS}
     page = (Path(__file__).parents[2] / "docs" / "split-cat.md").read_text()
-    covered, _, uncovered = (set(re.findall(r"`(\w+)`", part)) for part in page.partition("## Not covered"))
+    covered, _, uncovered = (
+        set(re.findall(r"`(\w+)`", part)) for part in page.partition("## Not covered")
+    )
     assert names - uncovered <= covered & set(ROWS) or not torch.__version__.startswith("2.13")
 
 
@@ -150,13 +152,13 @@ def test_weights_are_joined_only_if_that_pays_or_they_are_frozen():
     class Siblings(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.layers = torch.nn.ModuleList(torch.nn.Linear(256, 64) for _ in range(3))
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(512, 512) for _ in range(3))
 
         def forward(self, x):
             a, b, c = (layer(x) for layer in self.layers)
             return a * b + c
 
-    model, x = Siblings().requires_grad_(False), torch.randn(2, 256)
+    model, x = Siblings().requires_grad_(False), torch.randn(2, 512)
     for freeze, products in ((False, 3), (True, 1)):
         result = eqsat_fx.optimize(model, (x,), freeze=freeze, strict=True)
         torch.testing.assert_close(result.module(x), model(x))
