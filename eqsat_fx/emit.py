@@ -1,5 +1,6 @@
 """Appends nodes to an FX graph: copies of the program's own, and recordings of PyTorch code."""
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from eqsat_fx.tracing import Recorded, Recorder
 from eqsat_fx.values import SYMBOLIC, value_key, value_of
 
 aten = torch.ops.aten
+EMITTED = "eqsat_emitted"
+"""In the `meta` of a subgraph of our own making, which must stay as it is."""
 _INHERITED = (
     *("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom", "from_node"),
     *("partitioner_tag", "recompute", "ac_graph_id", "seq_nr"),
@@ -37,6 +40,7 @@ class Emitter:
         decompositions: Mapping[Any, Callable[..., Any]] | None,
     ) -> None:
         self.graph = internals.empty_like(graph)
+        self.module = graph.owning_module
         self.symbols = symbols
         self.fake_mode = fake_mode
         self.autocast = autocast
@@ -60,13 +64,19 @@ class Emitter:
 
     def record(self, function: Callable[..., Any], *operands: Emitted) -> Emitted:
         """Emits what `function` does to the operands. Its nodes are exempt from autocast."""
-        with self.fake_mode, internals.autocast_as({}), Recorder(self.decompositions) as recorder:
+        with (
+            self.fake_mode,
+            internals.tracing(None),  # higher-order operators would take up its fake mode
+            internals.autocast_as({}),
+            Recorder(self.decompositions) as recorder,
+        ):
             result = function(*(x.value for x in operands))
         nodes: dict[Any, Any] = {}
         for operand in operands:
             _bind(nodes, operand.value, operand.node)
         calls = _needed(recorder.calls, result)
-        shielded = self.autocast if any(not call.target.is_view for call in calls) else {}
+        only_views = all(getattr(call.target, "is_view", False) for call in calls)
+        shielded = {} if only_views else self.autocast
         switches = [
             self.graph.call_function(internals.ENTER_AUTOCAST, (kind, dtype, False, None))
             for kind, dtype in shielded.items()
@@ -108,12 +118,22 @@ class Emitter:
     def _argument(self, value: Any, nodes: dict[Any, Any]) -> Any:
         if isinstance(value, torch.SymInt):
             return self._size(value).node
+        if isinstance(value, fx.GraphModule):
+            return self._subgraph(value)
         if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
             return value
         place = nodes[_identity(value)]
         if isinstance(place, _Item):
             place = nodes[id(value)] = self._call(operator.getitem, place, {}, value)
         return place
+
+    def _subgraph(self, body: fx.GraphModule) -> fx.Node:
+        """The body of a higher-order operator, which must be an attribute of the module."""
+        names = (f"eqsat_subgraph_{i}" for i in itertools.count())
+        name = next(name for name in names if not hasattr(self.module, name))
+        body.meta[EMITTED] = True
+        setattr(self.module, name, body)
+        return self.graph.get_attr(name)
 
     def _size(self, size: torch.SymInt) -> Emitted:
         def call(function: Any, *args: Any) -> Emitted:

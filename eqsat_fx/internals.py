@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
@@ -23,6 +23,7 @@ __all__ = [
     "detect_fake_mode",
     "pytree",
     "size_functions",
+    "tracing",
 ]
 
 SET_GRAD = torch._C._set_grad_enabled

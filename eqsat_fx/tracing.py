@@ -29,6 +29,8 @@ class Recorded(NamedTuple):
 
 
 class Recorder(internals.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, decompositions: Mapping[Any, Callable[..., Any]] | None = None) -> None:
         super().__init__()
         self.decompositions = decompositions or {}
@@ -42,7 +44,8 @@ class Recorder(internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        if func in self.decompositions or _is_composite(func):
+        is_higher_order = isinstance(func, internals.HigherOrderOperator)
+        if not is_higher_order and (func in self.decompositions or _is_composite(func)):
             with self:
                 result = self.decompositions.get(func, func.decompose)(*args, **kwargs)
             if result is not NotImplemented:

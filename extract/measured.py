@@ -15,6 +15,7 @@ from eqsat_fx.extract.cost import CostModel, analytic, machine
 from eqsat_fx.extract.stopwatch import Blank, Kernel, Making
 from eqsat_fx.extract.timings import Timings, cache_folder
 from eqsat_fx.rewrites.indexed import source
+from eqsat_fx.rewrites.operators.flex import FlexAttention
 from eqsat_fx.rewrites.term import Matmul, Term, Work
 
 aten = torch.ops.aten
@@ -33,7 +34,7 @@ def measured(settled: Collection[Term] = (), deadline: float = math.inf) -> Cost
             return 0.0
         work = term.op.work(term)
         estimate = clock.rescaled(term, work, estimate)
-        if not term.op.library:
+        if not term.op.library or isinstance(term.op, FlexAttention):
             return estimate
         decided = term.eclass in settled and source(term).eclass in settled
         if decided or estimate > MAX_SECONDS or work.read + work.written > MAX_BYTES:

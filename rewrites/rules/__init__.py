@@ -10,10 +10,12 @@ from eqsat_fx.rewrites.rules import (
     batch,
     concat,
     epilogue,
+    flex,
     fold,
     narrow,
     noop,
     softmax,
+    store,
 )
 
 
@@ -51,9 +53,10 @@ _MODULES = (
     softmax,
     attention,
     attention_backward,
+    flex,
     algebra,
     narrow,
-    fold,
+    fold, store,
     epilogue,
 )
 RULES: tuple[Rule, ...] = tuple(

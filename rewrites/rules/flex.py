@@ -1,0 +1,124 @@
+"""Attention on `flex_attention`, for what the fused kernel cannot do: cap scores, skip a window."""
+
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.axes import Axis, among, extent, union, without
+from eqsat_fx.rewrites.bands import Band, Inside, band_of
+from eqsat_fx.rewrites.indexed import opened
+from eqsat_fx.rewrites.kernel_calls import Dimensions, KernelCall
+from eqsat_fx.rewrites.linear import Order
+from eqsat_fx.rewrites.masks import Masking, maskings
+from eqsat_fx.rewrites.operators.attention import MASKING, MODERATE, Attention, Parts
+from eqsat_fx.rewrites.operators.flex import BLOCK, FlexAttention
+from eqsat_fx.rewrites.ranges import Region
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.rule import Equalities, Example, Family
+from eqsat_fx.rewrites.term import Term
+
+rule = Family("attention", phase="kernels")
+
+
+@dataclass(frozen=True)
+class FlexCall(KernelCall):
+    band: Band
+
+    def forward(self) -> Term:
+        fused, recipe = super().forward(), self.parts.recipe
+        op = FlexAttention(fused.op.shapes, recipe.scale, recipe.cap, self.band)
+        return Term(op, fused.operands)
+
+
+@rule(
+    Attention,
+    law="attention(q, k, v, cap, band) = flex_attention(q, k, v, score_mod, block_mask)",
+    example=Example(
+        lambda q, k, v: ((q @ k.mT / 30).tanh() * 30).softmax(-1) @ v,
+        *[(2, 128, 16)] * 3,
+        device="cuda",
+    ),
+)
+def flex_attention(attention: Term) -> Equalities:
+    f = opened(attention)
+    parts = Parts.of(f)
+    require(parts.recipe.cap is not None or parts.is_biased, "there is no cap and no mask")
+    _require_kernel(parts)
+    dims = _dimensions(parts)
+    (i,), (j,) = dims.rows, dims.keys
+    if parts.recipe.cap is None:
+        oldest = Region(Order(i, j, i.size - 1))
+        require(oldest.range(parts.bias).high <= MASKING, "the mask is not provably a window")
+    calls = [
+        FlexCall(parts, dims, masking, band)
+        for band, masking in _maskings(parts, i, j)
+        if parts.recipe.cap is None or masking.recomputed is None
+    ]
+    require(calls, "flex_attention cannot reproduce eager in a wholly masked row")
+    return [(attention, call.result().arranged(f.result)) for call in calls]
+
+
+def _require_kernel(parts: Parts) -> None:
+    known, device = setting.current(), parts.q.term.device.type
+    require(known.for_inductor, "flex_attention is a kernel only under Inductor")
+    require(not known.has_backward, "flex_attention must be chosen before autograd")
+    require(not parts.recipe.dropout, "flex_attention has no dropout")
+    require(not parts.bias.term.requires_grad, "the bias needs a gradient")
+    require(parts.q.dtype != torch.float64, "flex_attention takes no float64")
+    static = all(type(axis.size) is int for x in parts.operands for axis in x.axes)
+    require(static, "flex_attention would guard on a symbolic size")
+    _require_device(device)
+
+
+def _require_device(device: str) -> None:
+    if device == "cpu":
+        require(not setting.current().differentiable, "flex_attention has no backward on a CPU")
+        require(not setting.current().portable, "the result may call only torch's operators")
+        require(_cpu_has_kernel(), "Inductor has no flex_attention for this CPU and torch")
+    else:
+        require(device == "cuda", f"there is no flex_attention for {device}")
+
+
+def _cpu_has_kernel() -> bool:
+    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    recent = torch.__version__ >= "2.13"
+    return vectors and recent and sys.platform == "linux" and not torch.xpu.is_available()
+
+
+def _dimensions(parts: Parts) -> Dimensions:
+    """The rows are the longest axis of the queries alone, and the others share key heads."""
+    scores = without(union(*(x.axes for x in parts.operands[:4])), parts.coupled)
+    values = without(parts.v.axes, [*scores, *parts.keys])
+    shared = among(scores, [*parts.k.axes, *parts.v.axes])
+    queries = without(scores, shared)
+    require(queries and len(parts.keys) == 1, "the rows or the keys are not one axis")
+    rows = [max(queries, key=lambda axis: axis.size)]
+    long = min(extent(rows), extent(parts.keys)) >= BLOCK
+    require(long, "the sequence is shorter than a block")
+    widths = extent(parts.depth), extent(values)
+    require(all(n in (16, 32, 64, 128, 256) for n in widths), "the head size is unusual")
+    # One shared axis is the heads, unless the mask would then be copied for each of the group.
+    group = without(queries, rows)
+    split = int(len(shared) > 1 or (bool(group) and parts.bias.varies_along(shared)))
+    batch, heads = shared[:split], shared[split:]
+    require(max(extent(batch), extent([*heads, *group])) < 2**16, "the grid is too large")
+    return Dimensions(batch, heads, group, rows, parts.keys, parts.depth, values)
+
+
+def _maskings(parts: Parts, i: Axis, j: Axis) -> Iterator[tuple[Band, Masking]]:
+    """A finite mask hides its block only from rows that keep a moderate score. -inf always does."""
+    band = band_of(parts.bias, i, j, MASKING)
+    inside = Inside(band, i, j)
+    bias = inside.range(parts.bias)
+    if band.reaches_every_row and inside.range(parts.keep).low == 1 and bias.low > -MODERATE:
+        yield band, Masking(None if bias.value == 0 else parts.bias)
+        return
+    band = band_of(parts.bias, i, j, -math.inf)
+    for masking in maskings(parts, [i]):
+        seen = band._replace(high=min(band.high, 0)) if masking.causal else band
+        if seen.reaches_every_row:
+            yield seen, masking
