@@ -63,7 +63,7 @@ def _read_after(value: fx.Node, node: fx.Node, position: dict[fx.Node, int]) -> 
 
 
 def _rewrite(node: fx.Node, trace: Trace, tracer: Tracer) -> torch.Tensor | None:
-    """Makes `node` call the pure twin, and gives its value, if that has the same dtype and layout."""
+    """Makes `node` call the pure twin, and gives its value, if dtype and layout stay the same."""
     (call,), old = trace.calls, value_of(node)
     nodes = dict(zip(map(id, trace.inputs), node.all_input_nodes, strict=True))
     leaves = internals.pytree.tree_leaves((call.args, call.kwargs))

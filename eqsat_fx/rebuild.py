@@ -60,7 +60,7 @@ def _in_order(
     places: Mapping[Term, fx.Node],
     position: Mapping[fx.Node, int],
 ) -> Iterator[Term]:
-    """Operands first, and otherwise in the program's order. A region in another mode stays whole."""
+    """Operands first, otherwise in the program's order. A region in another mode stays whole."""
     regions = encoded.regions
     waiting = {term: set(term.operands) for term in chosen.values()}
     readers: dict[Term, list[Term]] = defaultdict(list)
@@ -170,7 +170,7 @@ class _Builder:
         return self.reshaped[key]
 
     def _pinned(self, node: fx.Node) -> Emitted:
-        """The value of `node` with its strides, and in a storage of its own if the caller gets it."""
+        """The value of `node` with its strides, in a storage of its own if the caller gets it."""
         if node in self.pinned:
             return self.pinned[node]
         given, like = self._shaped(node), value_of(node)

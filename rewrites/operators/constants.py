@@ -56,7 +56,7 @@ class Iota(Operator):
 
 @dataclass(frozen=True)
 class Symbol(Operator):
-    """A symbolic integer, computed from the inputs' sizes so that it keeps no other tensor alive."""
+    """A symbolic integer, computed from the inputs' sizes so that it keeps no tensor alive."""
 
     size: Size
 

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Gather(Labelled):
-    """Reads the coupled axes of the first operand, as dimensions `extents`, at the other operands."""
+    """Reads the first operand's coupled axes, as dimensions `extents`, at the other operands."""
 
     fusible: ClassVar[bool] = True
     extents: Shape

@@ -1,4 +1,4 @@
-"""Random costs, under which extraction picks members of an e-class that it otherwise never would."""
+"""Random costs, under which extraction picks e-nodes that it otherwise never would."""
 
 import random
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from eqsat_fx.extract.graph import CostGraph
 
 @contextmanager
 def random_costs(seed, favoured=None):
-    """Prices each e-node at random. A node as written is dear, one from the rule `favoured` free."""
+    """Prices e-nodes at random, and those from the rule named `favoured` at next to nothing."""
     rng, price, egraphs = random.Random(seed), pipeline.price, []
 
     def repriced(egraph, *args, **kwargs):

@@ -97,6 +97,7 @@ class Trial:
         stage = "joint" if self.is_joint else "forward" if self.differentiable else "inference"
         frozen = [inputs[i].name for i in self.example.frozen]
         job = replace(job_for(traced, args), stage=stage, frozen=frozen)
+        job = replace(job, for_inductor=True) if self.rule.name == "flex_attention" else job
         with random_costs(self.variant.seed, favoured=self.rule.name) as egraphs:
             graph, self.report = pipeline.run(job, Options.of(self.options | options))
         (self.egraph,) = egraphs
@@ -108,6 +109,15 @@ class Trial:
         made_terms = any(step and step.rule is self.rule for step in self.egraph.steps)
         return any(self.rule.name in x.rules or not made_terms for x in self.report.rewrites)
 
+    @property
+    def _reorders_non_finite_values(self):
+        """Where an infinity turns into NaN depends on the order of the arithmetic.
+
+        A NaN stays where it is, except in a fused attention, which masks by adding.
+        """
+        value, fused = self.variant.edge_value or 0, self.report.applied.get("fuse_attention")
+        return math.isinf(value) and not self.rule.exact or math.isnan(value) and fused
+
     def faults(self, **options):
         def wrap(function):
             return lambda *args: self.optimized(function, args, **options)(*args)
@@ -118,12 +128,13 @@ class Trial:
         if self.variant.dtype not in TOLERANCES:
             truth = observe(lambda: self.make(torch.float64), lambda f: f, self.differentiable)
             return mismatches(want, got, math.inf) + _less_accurate(truth[0], want[0], got[0])
-        if self.variant.edge_value in (math.inf, -math.inf) and not self.rule.exact:
-            if not all(x.isfinite().all() for name, x in want[0].items() if "out" in name):
-                # Where an infinity turns into NaN depends on the order of the arithmetic.
-                hidden = all(x.isfinite().all() for name, x in got[0].items() if "out" in name)
-                return ["an infinity is hidden"] * hidden
+        if self._reorders_non_finite_values and not _is_finite(want[0]):
+            return ["a NaN or an infinity is hidden"] * _is_finite(got[0])
         return mismatches(want, got, TOLERANCES[self.variant.dtype])
+
+
+def _is_finite(observed):
+    return all(x.isfinite().all() for name, x in observed.items() if name.startswith("out"))
 
 
 def _less_accurate(truth, eager, ours):

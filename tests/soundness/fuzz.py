@@ -80,7 +80,7 @@ class Case:
 
 
 class Runner:
-    """Takes a case along its route. With `plain`, torch does all that it would and we do nothing."""
+    """Takes a case along its route. With `plain`, only torch's own part of it runs."""
 
     def __init__(self, case, plain=False):
         self.case, self.plain = case, plain

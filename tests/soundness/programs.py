@@ -1,4 +1,4 @@
-"""Random programs, as Python source. Each statement is run as it is drawn, so its shape is known."""
+"""Random programs, as Python source. A statement runs as it is drawn, so its shape is known."""
 
 import math
 import re

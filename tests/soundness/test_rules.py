@@ -2,11 +2,20 @@
 
 import math
 import os
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from eqsat_fx.fx_input import job_for
+from eqsat_fx.options import Options
+from eqsat_fx.pipeline import Engine
+from eqsat_fx.rewrites.operators.epilogue import KERNELS
 from eqsat_fx.rewrites.rules import RULES
 from tests.soundness.declared import Trial, Variant
 
@@ -18,13 +27,22 @@ def each(rules):
     return pytest.mark.parametrize("rule", rules, ids=lambda rule: rule.name)
 
 
-def variants(seed):
-    yield Variant(seed, resized=True, gradients=False)
+@cache
+def precision(rule):
+    """float64, unless the example widens its inputs, and so needs them narrower."""
+    trial = Trial(rule, Variant())
+    trial.optimized(*trial.make())
+    return torch.float64 if trial.report.applied.get(rule.name) else torch.float32
+
+
+def variants(rule, seed):
+    dtype = precision(rule)
+    yield Variant(seed, resized=True, gradients=False, dtype=dtype)
     yield Variant(seed, resized=True, edge_size=1, dtype=torch.float32)
-    yield Variant(seed, resized=True, edge_size=0)
+    yield Variant(seed, resized=True, edge_size=0, dtype=dtype)
     yield Variant(seed, resized=True, dtype=torch.bfloat16)
-    yield Variant(seed, edge_value=math.nan)
-    yield Variant(seed, edge_value=(-math.inf, math.inf, 0.0)[seed % 3])
+    yield Variant(seed, edge_value=math.nan, dtype=dtype)
+    yield Variant(seed, edge_value=(-math.inf, math.inf, 0.0)[seed % 3], dtype=dtype)
 
 
 def test_names_are_unique():
@@ -34,7 +52,7 @@ def test_names_are_unique():
 @each(ON_CPU)
 def test_rule_fires_on_its_example_and_its_result_equals_eager(rule):
     for seed in range(8):
-        trial = Trial(rule, Variant(seed))
+        trial = Trial(rule, Variant(seed, dtype=precision(rule)))
         assert not trial.faults()
         assert trial.report.applied.get(rule.name), "the rule does not fire on its example"
         if trial.reached_the_result:
@@ -43,18 +61,26 @@ def test_rule_fires_on_its_example_and_its_result_equals_eager(rule):
 
 
 @each([rule for rule in RULES if rule not in ON_CPU])
-def test_rule_for_another_device_fires_on_fake_tensors(rule):
-    trial = Trial(rule, Variant(gradients=False))
+def test_rule_for_another_device_fires_on_fake_tensors(rule, monkeypatch):
+    monkeypatch.setattr(KERNELS, "can_run", lambda device, dtype: True)
+    monkeypatch.setattr(KERNELS, "pays", lambda problem: True)
     with FakeTensorMode():
-        args = [torch.empty(shape, device=rule.example.device) for shape in trial.shapes]
-    trial.optimized(rule.example.function, args)
-    assert trial.report.applied.get(rule.name)
+        args = [torch.empty(shape, device=rule.example.device) for shape in rule.example.shapes]
+    job = job_for(make_fx(rule.example.function, pre_dispatch=True)(*args), args)
+    applied = Counter()
+    for stage in ("forward", "inference"):
+        inside_inductor = replace(job, stage=stage, for_inductor=True, portable=False)
+        with closing(Engine(inside_inductor, Options())) as engine, engine.active("saturate"):
+            engine.encode()
+            list(engine.saturation)
+            applied += engine.saturation.applied
+    assert applied[rule.name]
 
 
 @each(ON_CPU)
 def test_rule_holds_for_other_sizes_strides_dtypes_and_values(rule):
     for seed in range(ROUNDS):
-        for variant in variants(seed):
+        for variant in variants(rule, seed):
             trial = Trial(rule, variant)
             assert not trial.faults(), (variant, trial.shapes, trial.layouts)
 

@@ -1,0 +1,104 @@
+"""A seeded sample of random programs. `make fuzz` runs many more."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from eqsat_fx.rewrites.indexed import opened
+from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.operators.slices import Concat, concat
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.rule import Example, Family
+from eqsat_fx.rewrites.rules import RULES
+from tests.soundness.declared import Trial, Variant
+from tests.soundness.fuzz import COMPILED_ROUTES, FAST_ROUTES, Case, judge
+
+SEEDED = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
+
+
+def assert_equals_eager(case):
+    verdict, faults, _ = judge(case)
+    assert verdict != "wrong", f"{faults}\n{case}"
+
+
+@settings(max_examples=60, **SEEDED)
+@given(st.randoms(use_true_random=False))
+def test_optimize(rng):
+    assert_equals_eager(Case.drawn(rng, FAST_ROUTES))
+
+
+@pytest.mark.parametrize("route", COMPILED_ROUTES)
+def test_backend(route):
+    for seed in range(2):
+        assert_equals_eager(Case.drawn(random.Random(f"{route} {seed}"), [route]))
+
+
+planted = Family("planted", phase="recognise")
+
+
+@planted(named("detach"), law="detach(x) = x", example=Example(lambda x: x * x.detach(), (3,)))
+def drops_a_detach(term):
+    f = opened(term)
+    return f.operands[0].arranged(f.result)
+
+
+@planted(
+    named("cast").of(named("cast")),
+    law="cast(cast(x)) = x",
+    example=Example(lambda x: x.bfloat16().to(x.dtype).sin(), (3,)),
+)
+def drops_a_lossy_cast(outer, inner):
+    f = opened(outer)
+    (x,) = f.operands[0].open(inner).operands
+    require(x.dtype == outer.dtype, "the dtype changes")
+    return x.arranged(f.result)
+
+
+@planted(
+    Concat,
+    law="cat(x, y) = cat(y, x)",
+    example=Example(lambda x: torch.cat([x, x.sin()]).cos(), (3,)),
+)
+def swaps_pieces(whole):
+    return concat(whole.operands[::-1], whole.op.rows)
+
+
+@planted(
+    named("div").of(named("exp"), named("add").of(named("sum"))),
+    law="exp(x) / (sum(exp(x)) + c) = softmax(x)",
+    example=Example(lambda x: x.exp() / (x.exp().sum(1, True) + 1), (3, 4)),
+)
+def overlooks_an_addend(quotient, exp, addition, total):
+    f = opened(quotient)
+    z = f.operands[1].open(addition).operands[0]
+    return f.on([f.operands[0], z]).arranged(f.result)
+
+
+PLANTED = pytest.mark.parametrize(
+    "rule",
+    [drops_a_detach, drops_a_lossy_cast, swaps_pieces, overlooks_an_addend],
+    ids=lambda rule: rule.name,
+)
+
+
+@PLANTED
+def test_unsound_rule_is_caught_on_its_own_example(rule):
+    assert any(Trial(rule, Variant(seed), rules=[*RULES, rule]).faults() for seed in range(3))
+
+
+@PLANTED
+def test_unsound_rule_is_caught_by_random_programs(rule):
+    tell_tale = {drops_a_detach: "detach", drops_a_lossy_cast: "* 3).", swaps_pieces: "cat"}
+    for seed in range(2000):
+        case = Case.drawn(random.Random(seed), FAST_ROUTES)
+        # Drawing is cheap, so only programs on which the rule might fire are run.
+        if tell_tale.get(rule, "True) + 1)") in str(case):
+            options = {"rules": ["all", rule], "extraction": "greedy"}
+            verdict, faults, _ = judge(replace(case, options=options))
+            if verdict == "wrong" and any("values" in fault for fault in faults):
+                return
+    pytest.fail("the planted rule went unnoticed")
