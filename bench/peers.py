@@ -9,7 +9,7 @@ from types import FunctionType
 import torch
 import torch._inductor.config
 
-FAMILIES = "noop concat batch softmax attention algebra narrow fold epilogue".split()
+FAMILIES = "noop concat batch softmax attention algebra narrow fold store epilogue".split()
 
 
 @dataclass(frozen=True)

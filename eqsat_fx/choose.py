@@ -14,7 +14,8 @@ from eqsat_fx.rewrites.term import Term
 FLOOR = 1e-9
 """The least that a term costs, so that of two equal programs the shorter wins."""
 MARGIN, LIBRARY_MARGIN = 1.001, 1.03
-"""A new term is charged this much of its cost, so that a change must be predicted to pay."""
+"""A new term is charged this much of its cost, so that a change must be predicted to pay. The
+larger margin is for a library call of a shape that the program does not make."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
             known[term] = 0 if freezing and term.facts.frozen else model(term)
         return known[term]
 
+    called = {
+        term.op
+        for term, step in zip(egraph.terms, egraph.steps, strict=True)
+        if term.op.library and (step is None or step.rule.replaces) and not term.is_batched
+    }
     terms, nodes = [], []
     written: dict[int, int] = {}
     for term in egraph.terms:
@@ -63,7 +69,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         elif not term.facts.backward and any(x.facts.backward for x in operands):
             continue
         else:
-            margin = LIBRARY_MARGIN if term.op.library else MARGIN
+            margin = LIBRARY_MARGIN if term.op.library and term.op not in called else MARGIN
             total, label = (FLOOR + cost(term)) * margin, term.op.name
             if copy := _unforeseen_copy(term):
                 total += 0 if freezing and term.facts.frozen else model(copy)

@@ -101,7 +101,8 @@ class Saturation:
             self.egraph.replace(old, new)
             return True
         merged = self.egraph.union(old, new)
-        if merged and old.is_batched and isinstance(old.op, Concat) and old.definition is old:
-            # Batching makes a concat in the hope of removing it, so its readers are priced that way.
+        # Batching makes a concat in the hope of removing it, so its readers are priced that way.
+        defines = rule.defines or (old.is_batched and isinstance(old.op, Concat))
+        if merged and defines and old.definition is old:
             old.definition = new
         return merged

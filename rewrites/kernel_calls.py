@@ -8,6 +8,7 @@ import torch
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.axes import Axes, Axis, among, extent, leaves, union, without
 from eqsat_fx.rewrites.indexed import Indexed
+from eqsat_fx.rewrites.layout import is_strided
 from eqsat_fx.rewrites.masks import Masking, maskings, with_share
 from eqsat_fx.rewrites.operators.attention import Parts
 from eqsat_fx.rewrites.operators.constants import Pick
@@ -109,7 +110,9 @@ class KernelCall:
     def _masked_rows(self, flags: Indexed) -> Term:
         parts, dims = self.parts, self.dims
         pairs = list(zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True))
-        masks = [x for half in self.masking.halves or (parts, parts) for x in (half.bias, half.keep)]
+        masks = [
+            x for half in self.masking.halves or (parts, parts) for x in (half.bias, half.keep)
+        ]
         pairs += [(x, dims.of_mask(x, dims.keys if x.axes else [])) for x in masks]
         shapes, terms = _placed([*pairs, (flags, dims.of_mask(flags, []))])
         return Term(MaskedRows(shapes, parts.recipe.scale), terms)
@@ -156,7 +159,8 @@ def kernel_calls(parts: Parts) -> list[KernelCall]:
                 group = without(queries, rows)
                 rest = rows, parts.keys, parts.depth, values
                 splits = [
-                    Dimensions(shared[:i], shared[i:], group, *rest) for i in range(len(shared) + 1)
+                    Dimensions(shared[:i], shared[i:], group, *rest)
+                    for i in _boundaries(shared, parts)
                 ]
                 dims = min(splits, key=lambda dims: _copied(parts, masking, dims))
                 calls.append(KernelCall(parts, _for_device(parts, masking, dims), masking))
@@ -165,6 +169,17 @@ def kernel_calls(parts: Parts) -> list[KernelCall]:
     if refusal and not calls:
         raise refusal
     return calls
+
+
+def _boundaries(axes: list[Axis], parts: Parts) -> list[int]:
+    """Where `axes` may be cut in two. Forward and backward must agree, however finely each sees them."""
+    lists = [x.axes for x in (*parts.operands[:4], parts.v)]
+    cuts = [
+        i
+        for i in range(1, len(axes))
+        if not all(is_strided(x, [axes[i - 1 : i + 1], []], [1]) for x in lists)
+    ]
+    return [0, *cuts, len(axes)]
 
 
 def _require_kernel(parts: Parts, values: Axes) -> None:
@@ -201,4 +216,6 @@ def _copied(parts: Parts, masking: Masking, dims: Dimensions) -> tuple[float, in
     pairs = list(zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True))
     if masking.mask is not None:
         pairs.append((masking.mask, dims.of_mask(masking.mask, dims.keys)))
-    return sum(x.relayout(groups).written for x, groups in pairs), abs(len(dims.batch) - 1)
+    return sum(x.relayout(groups).written for x, groups in pairs), -(
+        bool(dims.batch) + 2 * bool(dims.heads)
+    )

@@ -46,6 +46,8 @@ class Rule:
     keeps_gradients: bool = True
     replaces: bool = False
     """The result is a normal form, which takes the place of the matched term."""
+    defines: bool = False
+    """The matched term stays, but readers are to see the result in its place."""
     together: Callable[..., Hashable] | None = None
     """Groups matches by a key, and hands `apply` each group as one list: an n-ary step."""
     facts: Callable[[], Iterable[Any]] | None = None

@@ -75,6 +75,11 @@ class Operator:
     def name(self) -> str:
         return type(self).__name__.lower()
 
+    @property
+    def is_indirect(self) -> bool:
+        """Reads its operand at places that another operand gives."""
+        return False
+
     def facts(self, operands: Sequence[Term]) -> Facts:
         raise NotImplementedError
 
@@ -122,7 +127,16 @@ class Term:
     Rules build terms freely. One gets a number, and joins the e-graph, when a rule returns it.
     """
 
-    __slots__ = ("_definition", "_facts", "_operands", "is_batched", "marks", "number", "op", "parent")
+    __slots__ = (
+        "_definition",
+        "_facts",
+        "_operands",
+        "is_batched",
+        "marks",
+        "number",
+        "op",
+        "parent",
+    )
 
     def __init__(self, op: Operator, operands: Sequence[Term] = ()) -> None:
         self.op: Any = op

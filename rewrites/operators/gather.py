@@ -62,6 +62,35 @@ def _sides(axes: Axes, coupled: Axes) -> tuple[list[Axis], list[Axis]]:
 
 
 @dataclass(frozen=True)
+class TakeAlong(Labelled):
+    """Each row of the result reads the same row of the first operand, at the second's places."""
+
+    fusible: ClassVar[bool] = True
+
+    @property
+    def is_indirect(self) -> bool:
+        return True
+
+    def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
+        x, index = operands
+        require(x.spans(coupled), "the value has only some of the indexed axes")
+        x = x.resolved(keeping=coupled)
+        index = index.broadcast(without(x.axes, coupled))
+        return self.built([x, index], index.axes, coupled)
+
+    def run(self, x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        (axes, _), result, coupled = self.fitted([x, index])
+        dims = [[axis] for axis in result]
+        # A dimension of the result that `x` lacks can stand for the indexed one.
+        dim = max((i for i, axis in enumerate(result) if axis not in axes), default=len(dims))
+        places = layout.grouped(index, result, dims if dim < len(dims) else [*dims, []])
+        dims[dim : dim + 1] = [coupled]
+        return layout.grouped(x, axes, dims, expand=True).gather(dim, places)
+
+    work = Gather.work
+
+
+@dataclass(frozen=True)
 class Reached(Operator):
     """Which places of dimensions `extents` the index operands, all of one length, name."""
 
@@ -135,6 +164,17 @@ def _index(call: Call, x: Shaped, indices: Sequence[Shaped | None]) -> Term:
 def _index_select(call: Call, x: Shaped, dim: int, index: Shaped) -> Term:
     require(x.shape, "the tensor has no dimension")
     return _gathered(call, call.target, x, dim % len(x.shape), [index])
+
+
+@lifts(aten.gather.default)
+def _gather(call: Call, x: Shaped, dim: int, index: Shaped, *, sparse_grad: bool) -> Term:
+    require(x.shape and len(x.shape) == len(index.shape) and not sparse_grad, "the call is unusual")
+    places, dims = index.indexed()
+    source_dims = list(dims)
+    source_dims[dim] = Axis(x.shape[dim])
+    require(x.shape == tuple(axis.size for axis in source_dims), "the index covers only a corner")
+    operands = [Indexed(x.term, source_dims), places]
+    return TakeAlong(UNSIGNED).built(operands, dims, [source_dims[dim]]).term
 
 
 @lifts(aten.embedding.default)

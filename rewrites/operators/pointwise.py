@@ -10,7 +10,7 @@ import torch
 from torch._inductor import inductor_prims
 
 from eqsat_fx.rewrites import layout, setting
-from eqsat_fx.rewrites.axes import Axis, extent, fresh, union
+from eqsat_fx.rewrites.axes import Axis, extent, fresh, leaves, union
 from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, Opened, source
 from eqsat_fx.rewrites.lifting import Call, Shaped, lifts, unchanged
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
@@ -32,6 +32,7 @@ _NAMES = {
 _SLOW = {"exp": 22, "tanh": 70, "erf": 30, "gelu": 36, "sigmoid": 26, "silu": 26, "log": 30}
 _SLOW |= {"elu": 30, "expm1": 30, "sin": 40, "cos": 40, "pow": 2, "div": 3, "sqrt": 4, "rsqrt": 6}
 """The cost of an element, in additions."""
+_CACHE_MISS = 200
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,29 @@ class Pointwise(Labelled):
     def work(self, term: Term) -> Work:
         if self.name == "detach":
             return Work()
-        work = Work(operations=hint(term.numel) * _SLOW.get(self.name, 1)) + loop(term)
+        steps = _SLOW.get(self.name, 1) + _CACHE_MISS * len(scattered_reads(term))
+        work = Work(operations=hint(term.numel) * steps) + loop(term)
         return (
             work + Work(operations=2 * hint(term.numel)) + loop(term)
             if term.requires_grad
             else work
         )
+
+
+def scattered_reads(term: Term) -> list[int]:
+    """The large operands that are gathered along their rows, and read here down their columns."""
+
+    def is_gathered(x: Term, depth: int = 3) -> bool:
+        x = source(x)
+        inlined = [y for y in x.operands if y.numel == x.numel and x.op.fusible and depth]
+        return x.op.is_indirect or any(is_gathered(y, depth - 1) for y in inlined)
+
+    if hint(term.numel) < 1 << 18 or not any(map(is_gathered, term.operands)):
+        return []
+    _, operands, result, _ = term.op.open(term)
+    read = [x.resolved() for x in operands]
+    transposed = [x.spans(result) and x.axes[-1] is not leaves(result)[-1] for x in read]
+    return [i for i, x in enumerate(read) if transposed[i] and is_gathered(x.term)]
 
 
 def loop(term: Term) -> Work:

@@ -24,18 +24,15 @@ from eqsat_fx.rewrites.axes import (
 )
 from eqsat_fx.rewrites.demand import is_needed
 from eqsat_fx.rewrites.indexed import (
-    Copy,
     Indexed,
     Opened,
     Structured,
-    View,
-    inlined_steps,
     opened,
     source,
 )
 from eqsat_fx.rewrites.language import Same, named
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
-from eqsat_fx.rewrites.operators.gather import Gather, Reached
+from eqsat_fx.rewrites.operators.gather import Gather, Reached, TakeAlong
 from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul, pointwise, where
 from eqsat_fx.rewrites.operators.reductions import total
 from eqsat_fx.rewrites.operators.slices import Concat, sliced
@@ -242,7 +239,10 @@ def gather_later(term: Term, gather: Term) -> Term:
         not among(made, f.coupled) and not any(y.varies_along(made) for y in others),
         "the axis is read",
     )
-    require(term.op.runnable and not isinstance(term.op, Concat | Gather), "it only moves data")
+    require(
+        term.op.runnable and not isinstance(term.op, Concat | Gather | TakeAlong),
+        "it only moves data",
+    )
     require(term.dtype.is_floating_point, "an unused row could divide by zero")
     if term.requires_grad and term.op.name != "cast":
         # Rows that are never gathered get a gradient of 0, and 0 * NaN would spoil a weight's.
@@ -251,22 +251,6 @@ def gather_later(term: Term, gather: Term) -> Term:
         x = where(Indexed(reached, g.coupled), x, 0)
     inner = f.on([*others[:i], x, *others[i:]], [*without(f.result, made), *g.coupled])
     return g.on([inner, *indices]).arranged(f.result)
-
-
-@rule(
-    View,
-    law="broadcast(f(i)) = broadcast(stored f(i)), for a long computation of indices",
-    example=Example(
-        lambda x: x.gather(
-            1, ((torch.arange(64) - 9).abs() * 3 // 7 + 1).clamp(max=9).expand(64, 64)
-        ),
-        (64, 16),
-    ),
-)
-def store_before_broadcast(view: Term) -> Term:
-    (x,) = view.operands
-    require(x.numel != view.numel and inlined_steps(x), "little would be computed again")
-    return Term(view.op, [Term(Copy(), [x])])
 
 
 def _is_linear_in_a_contraction(term: Term, depth: int = 3) -> bool:

@@ -7,8 +7,8 @@ from itertools import accumulate
 
 import torch
 
-from eqsat_fx.rewrites.axes import fresh
-from eqsat_fx.rewrites.indexed import Indexed
+from eqsat_fx.rewrites.axes import among, fresh
+from eqsat_fx.rewrites.indexed import Indexed, View, opened
 from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Equalities, Example, Family, by_root
@@ -29,6 +29,22 @@ def slice_of_slice(outer: Term, inner: Term) -> Term:
     require(inner.definition is inner, "the inner slice is not the program's own")
     start = inner.op.start
     return columns(inner.operands[0], outer.op.rows, start + outer.op.start, start + outer.op.stop)
+
+
+@rule(
+    Slice.of(View),
+    law="view(x)[a:b] = view(x[a:b])",
+    example=Example(
+        lambda x: sum(t.sin() * i for i, t in enumerate(x.permute(1, 2, 0), 2)), (3, 2, 4)
+    ),
+    defines=True,
+)
+def slice_of_view(part: Term, view: Term) -> Term:
+    require(view.definition is view and not part.is_batched, "the view is not the program's own")
+    f = opened(part)
+    (x,) = f.operands[0].open(view).operands
+    require(x.spans(among(f.coupled, f.operands[0].axes)), "the view makes the sliced axis")
+    return f.on([x]).arranged(f.result)
 
 
 @rule(

@@ -52,7 +52,9 @@ def is_causal(call):
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spelling_is_fused(name, training):
-    assert_fused(lambda: SPELLINGS[name](length=128), training, stages=["forward" if training else "joint"])
+    assert_fused(
+        lambda: SPELLINGS[name](length=128), training, stages=["forward" if training else "joint"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_spelling_is_fused(name, training):
     [
         *("textbook", "query_scaled_first", "einsum_sequence_first", "causal_built_inline"),
         *("padding_filled_with_large_negative", "additive_mask", "grouped_query"),
-        *("one_shared_key_head", "packed_projection", "bias_and_mask_added_separately"),
+        *("one_shared_key_head", "packed_projection", "scaled_after_bias"),
     ],
 )
 def test_joint_graph_alone_fuses_forward_and_backward(name):
@@ -85,7 +87,9 @@ def test_optimize_fuses_a_joint_graph():
 
 
 MASKS = {
-    "no-op view of the mask": lambda s, keep: s + torch.where(keep, 0, -1e4).view(B, 1, 1, L).expand(B, 1, 1, L),
+    "no-op view of the mask": lambda s, keep: (
+        s + torch.where(keep, 0, -1e4).view(B, 1, 1, L).expand(B, 1, 1, L)
+    ),
     "filled with -inf": lambda s, keep: s.masked_fill(~keep | future(s), -math.inf),
     "filled with -1e9": lambda s, keep: s.masked_fill(~keep | future(s), -1e9),
     "filled with -1e4": lambda s, keep: s.masked_fill(~keep | future(s), -1e4),
@@ -124,7 +128,12 @@ def test_a_hidden_key_may_hold_nan():
     def make():
         q, k, v = qkv()
         k.data[0, :, :7] = math.nan
-        return lambda q, k, v, keep: (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v, (q, k, v, left_padding())
+        return lambda q, k, v, keep: (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v, (
+            q,
+            k,
+            v,
+            left_padding(),
+        )
 
     assert_fused(make, True)
 
@@ -137,7 +146,7 @@ def positions(s):
 CAUSAL = {
     "triu": lambda s: s.masked_fill(future(s), -math.inf),
     "tril of floats": lambda s: s.masked_fill(torch.ones(s.shape[-2:]).tril() == 0, -1e9),
-    "positions": lambda s: torch.where(torch.ge(*positions(s)), s, LOWEST),
+    "positions": lambda s: torch.where(torch.ge(*positions(s)), s, -3e38),
     "added triangle": lambda s: s + torch.full(s.shape[-2:], -math.inf).triu(1),
     "corner of a larger triangle": lambda s: s + torch.full((99, 99), -1e9).triu(1)[:L, :L],
     "one minus": lambda s: s + (1 - torch.ones(s.shape[-2:]).tril()) * -1e4,
@@ -146,7 +155,9 @@ CAUSAL = {
 
 @pytest.mark.parametrize("mask", CAUSAL)
 def test_causal_mask_is_proved_and_dropped(mask):
-    call = assert_fused(lambda: (lambda q, k, v: CAUSAL[mask](q @ k.mT / 4).softmax(-1) @ v, qkv()), True)
+    call = assert_fused(
+        lambda: (lambda q, k, v: CAUSAL[mask](q @ k.mT / 4).softmax(-1) @ v, qkv()), True
+    )
     assert is_causal(call)
     assert call.kwargs.get("attn_mask") is None
 
@@ -234,7 +245,9 @@ def test_users_own_call_is_improved(training):
         k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=~future(q))
 
-    call = assert_fused(lambda: (fn, (leaf(B, H, L, D), leaf(B, 2, L, D), leaf(B, 2, L, D))), training)
+    call = assert_fused(
+        lambda: (fn, (leaf(B, H, L, D), leaf(B, 2, L, D), leaf(B, 2, L, D))), training
+    )
     assert is_causal(call)
     assert call.args[1].meta["val"].numel() == B * 2 * L * D
 

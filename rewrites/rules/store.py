@@ -1,0 +1,43 @@
+"""Values that are worth writing out, where Inductor would compute them inside each reader's loop."""
+
+import torch
+
+from eqsat_fx.rewrites.indexed import Copy, Indexed, View, inlined_steps, opened
+from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.operators.pointwise import scattered_reads
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.rule import Example, Family
+from eqsat_fx.rewrites.term import Term
+
+rule = Family("store", phase="normalise")
+
+
+@rule(
+    View,
+    law="broadcast(f(i)) = broadcast(stored f(i)), for a long computation of indices",
+    example=Example(
+        lambda x: x.gather(
+            1, ((torch.arange(64) - 9).abs() * 3 // 7 + 1).clamp(max=9).expand(64, 64)
+        ),
+        (64, 16),
+    ),
+)
+def store_before_broadcast(view: Term) -> Term:
+    (x,) = view.operands
+    require(x.numel != view.numel and inlined_steps(x), "little would be computed again")
+    return Term(view.op, [Term(Copy(), [x])])
+
+
+@rule(
+    named("add", "sub", "mul"),
+    law="y + gather(x).T = y + (stored gather(x)).T",
+    example=Example(lambda x, y: y + x.gather(1, (y > 0).long()).T, (512, 2), (512, 512)),
+)
+def store_before_transposing(term: Term) -> Term:
+    scattered = scattered_reads(term)
+    require(scattered, "no gather is read across its rows")
+    f = opened(term)
+    for i in scattered:
+        x = f.operands[i].resolved()
+        f.operands[i] = Indexed(Term(Copy(), [x.term]), x.axes)
+    return f.on(f.operands).arranged(f.result)
