@@ -8,11 +8,12 @@ import torch
 
 from eqsat_fx.rewrites.axes import among, leaves, unify
 from eqsat_fx.rewrites.epilogues import ARITY, FLOATS, PARAMETRIC, Epilogue, Step, fits_float32
-from eqsat_fx.rewrites.indexed import Indexed, Structured, opened, source
+from eqsat_fx.rewrites.indexed import Indexed, Structured, View, opened, source
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import plan
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
 from eqsat_fx.rewrites.operators.reductions import Reduce, Rowwise
+from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.term import Term
 
@@ -108,19 +109,18 @@ class Chain:
         return [
             name
             for name, x in self.values.items()
-            if x.dtype in FLOATS and self._is_needed(self.readers.get(x.term, ()))
+            if x.dtype in FLOATS
+            and any(self._needs(reader, x.term) for reader in self.readers.get(x.term, ()))
         ]
 
-    def _is_needed(self, readers: Sequence[Term]) -> bool:
-        """True if the program returns the value, or the same pass reads it other than in a loop."""
-        backward = self.products[0].facts.backward
-        return any(
-            x.eclass not in self.names
-            and not isinstance(x.op, Pointwise | Reduce | Rowwise)
-            and not _is_lifted(x)
-            and (x.dtype is None or x.facts.backward == backward)
-            for x in readers
-        )
+    def _needs(self, reader: Term, value: Term) -> bool:
+        """True if `reader` returns the value, or reads it in the same pass other than in a loop."""
+        if reader.eclass in self.names or _is_lifted(reader):
+            return False
+        # A value that a rule made up is worth a store only as a rearranged one of the program's.
+        is_wanted = value.op.name == "verbatim" or isinstance(reader.op, View | Slice)
+        in_pass = reader.dtype is None or reader.facts.backward == self.products[0].facts.backward
+        return is_wanted and in_pass and not isinstance(reader.op, Pointwise | Reduce | Rowwise)
 
     def behind(self, name: str) -> set[str]:
         """The values that `name` is computed from."""

@@ -159,14 +159,15 @@ class MatmulEpilogue(Tiled):
         numel, work = hint(self.signature.numel), Work()
         for product in self.contractions(term):
             own, *backward = product.matmuls
-            work += replace(product, matmuls=(own._replace(k=int(own.k * PREFERENCE)), *backward))
+            matmuls = own._replace(k=int(own.k * PREFERENCE)), *backward
+            work += replace(product, matmuls=matmuls, read=product.read * PREFERENCE)
         stored = sum(numel * epilogue.dtype_of(name, x.dtype).itemsize for name in self.results)
         work += Work(
             read=sum(e.nbytes for e in term.operands[1 + self.products :]),
             written=stored - self.products * numel * x.dtype.itemsize,
         )
         shared = self.products - 1
-        work += Work(read=-shared * x.nbytes, calls=-shared)
+        work += Work(read=-shared * x.nbytes * PREFERENCE, calls=-shared)
         return work + Work(read=stored, loops=1) if term.requires_grad else work
 
     def problem(self, term: Term) -> Problem:

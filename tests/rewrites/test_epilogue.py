@@ -146,7 +146,7 @@ def gated_mlp(x, a, b, c):
     return F.linear(F.silu(F.linear(x, a)) * F.linear(x, b), c)
 
 
-@pytest.mark.parametrize("tokens,width,hidden", [(4096, 4096, 14336), (16, 1024, 4096)])
+@pytest.mark.parametrize("tokens,width,hidden", [(4096, 4096, 14336), (16, 8192, 28672)])
 def test_gpu_prices_prefer_a_gated_kernel_that_is_no_slower(offered, tokens, width, hidden):
     up = (hidden, width)
     module = on_fake_gpu(gated_mlp, (tokens, width), up, up, up[::-1])
@@ -155,6 +155,12 @@ def test_gpu_prices_prefer_a_gated_kernel_that_is_no_slower(offered, tokens, wid
     assert {(p.sizes, p.transposed) for p in offered} == {
         ((1, tokens, hidden, width), (False, True, True))
     }
+
+
+def test_values_that_other_rules_propose_are_not_stored(offered):
+    make = case(lambda x, a, b, c: ((x @ a).relu() * (x @ b)) @ c, (9, 20), W, W, W[::-1])
+    assert not differences(make, Rebuilt(), False)
+    assert {p.epilogue for p in offered} == {"t0=relu.float32(p0) t1=mul.float32(t0,p1) -> t1"}
 
 
 @pytest.mark.parametrize("kept", SUBSETS[1:], ids="+".join)
