@@ -130,7 +130,8 @@ def _gated_pairs(products: Sequence[Term], readers: dict[Term, list[Term]]) -> I
 
 
 def _followers(product: Term, readers: dict[Term, list[Term]]) -> set[Term]:
-    found, pending = set(), [product.eclass]
+    found: set[Term] = set()
+    pending = [product.eclass]
     while pending:
         steps = {x.eclass for x in readers.get(pending.pop(), ()) if isinstance(x.op, Pointwise)}
         pending += steps - found
