@@ -49,7 +49,8 @@ class Folding:
         for node in self.constant:
             if not weighty.isdisjoint(node.all_input_nodes):
                 weighty.add(node)
-        stored, folded = [], set()
+        stored: list[fx.Node] = []
+        folded: set[fx.Node] = set()
         for node in reversed(self.constant):
             if node not in weighty:
                 continue

@@ -130,7 +130,8 @@ def _made_by(source: str, factory: str) -> Model:
     made = (made,) if isinstance(made, ExportedProgram) else made
     if not isinstance(made, tuple | list) or not 1 <= len(made) <= 4:
         raise Failure(f"{name}: returned {type(made).__name__}. {_RETURNS}")
-    program, args, kwargs, dynamic_shapes = (*made, None, None, None)[:4]
+    program = made[0]
+    args, kwargs, dynamic_shapes = (*made[1:], None, None, None)[:3]
     if isinstance(args, Mapping) and kwargs is None:
         args, kwargs = (), args
     try:
