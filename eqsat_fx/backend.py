@@ -80,6 +80,8 @@ class Compilation:
 
     def joint_stage(self, graph: fx.Graph) -> None:
         self.reached_joint_stage = True
+        if not inductor.is_outermost(graph) and not inductor.multiplies(graph):
+            return  # it may be a pointwise body, such as flex_attention's, which takes no reshape
         drop_dtype_checks(graph)
         inputs = graph.find_nodes(op="placeholder")
         if any(node.name.startswith("tangents") for node in inputs):

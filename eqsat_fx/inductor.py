@@ -58,6 +58,12 @@ def is_outermost(graph: fx.Graph) -> bool:
     return "desc" in graph.output_node().meta
 
 
+def multiplies(graph: fx.Graph) -> bool:
+    aten = torch.ops.aten
+    products = aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution
+    return any(graph.find_nodes(op="call_function", target=op.default) for op in products)
+
+
 def compile_graph(
     module: fx.GraphModule,
     inputs: Sequence[Any],
