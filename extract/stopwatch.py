@@ -23,8 +23,12 @@ SAMPLE_SECONDS = 2e-3
 """Short kernels repeat to fill a sample."""
 SAMPLES = 7
 ENOUGH_SECONDS = 0.2
-_FREE = (operator.getitem, aten.empty.memory_format, aten.empty_like.default)
-_FREE += (aten._unsafe_view.default,)
+_FREE = (
+    operator.getitem,
+    aten.empty.memory_format,
+    aten.empty_like.default,
+    aten._unsafe_view.default,
+)
 
 
 class Blank(NamedTuple):

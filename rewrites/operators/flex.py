@@ -76,9 +76,8 @@ class FlexAttention(Operator):
         score = _traced(self._score, q.new_zeros(()), *indices, *masks)
         by_row = _blocks(self.band, q.device)
         by_key = _blocks(self.band.transposed, q.device) if training else [None] * 4
-        blocks = BlockMask(
-            self.band[:2], *by_row, *by_key, (BLOCK, BLOCK), _traced(self._in_band, *indices)
-        )
+        tables: list[Any] = [*by_row, *by_key, (BLOCK, BLOCK), _traced(self._in_band, *indices)]
+        blocks = BlockMask(self.band[:2], *tables)
         options = {
             "PRESCALE_QK": False,
             "ROWS_GUARANTEED_SAFE": False,
