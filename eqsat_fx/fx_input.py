@@ -44,6 +44,9 @@ def job_for(
     examples = _flattened(module.graph, example_inputs)
     stage = _stage(module.graph)
     traced = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
+    if stage == "joint" and examples and all(x is y for x, y in zip(traced, examples, strict=True)):
+        drop_dtype_checks(module.graph)
+        return Job(module, stage)  # it has been run on these very fake tensors
     if _is_symbolic(traced):
         # The graph was traced for all sizes, and must stay right for all of them.
         examples = [like(value, example) for value, example in zip(traced, examples, strict=True)]

@@ -1,5 +1,6 @@
 """One graph through the engine: encode, saturate, extract, rebuild."""
 
+import gc
 import time
 import warnings
 from collections.abc import Collection, Iterator
@@ -131,7 +132,7 @@ class Engine:
 
 
 def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
-    with closing(Engine(job, options)) as engine:
+    with _without_collections(), closing(Engine(job, options)) as engine:
         with engine.active("encode"):
             engine.encode()
         with engine.active("saturate"):
@@ -143,6 +144,18 @@ def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
             graph = engine.rebuild(choice)
         with engine.active("report"):
             return graph, engine.report(choice, graph)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Nearly every object of a run lives to its end, yet each collection walks all of torch's too."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def attempt(job: Job, options: Options) -> tuple[fx.Graph | None, Report]:
