@@ -13,6 +13,7 @@ from eqsat_fx.report import Unfused, duration
 from eqsat_fx.rewrites.indexed import View
 from eqsat_fx.rewrites.operators.attention import Attention, Scores, Stage, Weights
 from eqsat_fx.rewrites.operators.contraction import Contract
+from eqsat_fx.rewrites.operators.flex import FlexAttention
 from eqsat_fx.rewrites.operators.fused import FusedAttention
 from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.term import Term
@@ -98,7 +99,7 @@ class _Inquiry:
     def cause(self, before: list[fx.Node], softmax: fx.Node, after: list[fx.Node]) -> _Cause:
         """Follows the stages of recognition along the way, to where they stopped."""
         way, product = [*before, softmax, *after], after[-1]
-        if self._has(product, FusedAttention):
+        if self._has(product, FusedAttention, FlexAttention):
             return self._costs(way, softmax)
         selected = self.saturation.egraph.rules
         if not any(rule in selected for rule in _ATTENTION):
@@ -114,7 +115,7 @@ class _Inquiry:
                 return cause
         if self.saturation.stopped_by:
             return _Cause(f"the search was stopped by {self.saturation.stopped_by}")
-        if skipped := [rule.name for rule in _ATTENTION if rule not in selected]:
+        if skipped := [x.name for x in _ATTENTION if x.keeps_gradients and x not in selected]:
             return _Cause(f"the options leave out {', '.join(skipped)}")
         return _Cause("a reshape between the matmuls mixes the axes of queries and keys")
 
@@ -122,14 +123,18 @@ class _Inquiry:
         parts = self.terms[node].op.parts
         return operator_name(node) in _MATMULS or any(isinstance(x.op, Contract) for x in parts)
 
-    def _has(self, node: fx.Node, stage: type) -> bool:
+    def _has(self, node: fx.Node, *stages: type) -> bool:
         terms = [*self.made_for[node], *self.members[self.terms[node].eclass]]
-        return any(isinstance(term.op, stage) for term in terms)
+        return any(isinstance(term.op, stages) for term in terms)
 
     def _refusal(self, node: fx.Node) -> _Cause | None:
         refusals: Mapping[str, str] = self.saturation.refusals.get(node, {})
         refused = [rule.name for rule in _ATTENTION if rule.name in refusals]
-        return _Cause(refusals[refused[-1]], refused[-1]) if refused else None
+        if not refused:
+            return None
+        # The reason of a second kernel adds something only where it is about that kernel.
+        reasons = [refusals[x] for x in refused if x == refused[0] or x in refusals[x]]
+        return _Cause(", and ".join(reasons), refused[0])
 
     def _obstacle(self, node: fx.Node) -> _Cause | None:
         """A node that no rule of attention even looks at."""

@@ -145,7 +145,7 @@ def test_why_not_names_the_condition(function, options, rule, says):
 def test_why_not_in_the_backends_decomposed_graph():
     with torch.no_grad():
         capped = Rebuilt()(lambda q, k, v: (q @ k.mT).tanh().softmax(-1) @ v)
-        capped(*map(torch.randn, QKV))
+        capped(*torch.randn(3, 2, 16, 8))
     (unfused,) = eqsat_fx.reports()[-1].unfused
     assert "cap scores" in unfused.reason
 
