@@ -85,11 +85,11 @@ class Compilation:
         drop_dtype_checks(graph)
         inputs = graph.find_nodes(op="placeholder")
         if any(node.name.startswith("tangents") for node in inputs):
-            self._optimize(Job(graph.owning_module, "joint"))
+            self._optimize(Job(inductor.owner(graph), "joint"))
         else:
             count = internals.frozen_input_count() if inductor.is_outermost(graph) else 0
             self._optimize(
-                Job(graph.owning_module, "inference", frozen=[x.name for x in inputs[:count]])
+                Job(inductor.owner(graph), "inference", frozen=[x.name for x in inputs[:count]])
             )
 
     def _optimize(self, job: Job) -> None:

@@ -52,7 +52,8 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         for term, step in zip(egraph.terms, egraph.steps, strict=True)
         if term.op.library and (step is None or step.rule.replaces) and not term.is_batched
     }
-    terms, nodes = [], []
+    terms: list[Term] = []
+    nodes: list[ENode] = []
     written: dict[int, int] = {}
     for term in egraph.terms:
         operands = term.operands

@@ -13,11 +13,14 @@ aten = torch.ops.aten
 
 def shielded(table: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
     shields = {aten.mm.default: _product, aten.addmm.default: _product, aten.cat.default: _cat}
-    return {**table, **{op: partial(shield, table[op]) for op, shield in shields.items() if op in table}}
+    return {
+        **table,
+        **{op: partial(shield, table[op]) for op, shield in shields.items() if op in table},
+    }
 
 
 def _product(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Inductor turns a small product into a loop. That guards on sizes, and reads an unused bias."""
+    """Inductor makes a small product a loop, which guards on sizes and reads an unused bias."""
     symbolic = any(type(size) is not int for x in tensors_in(args) for size in x.shape)
     unread = isinstance(kwargs.get("beta"), int | float) and kwargs["beta"] == 0
     return NotImplemented if symbolic or unread else decompose(*args, **kwargs)

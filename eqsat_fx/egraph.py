@@ -51,7 +51,7 @@ class EGraph:
         step: Step | None = None,
         built: dict[Term, Term] | None = None,
     ) -> Term:
-        """The e-graph's own copy of `term`. `built` collects the same for each of its subterms."""
+        """The e-graph's own copy of `term`. `built` collects those of its subterms."""
         if term.number >= 0:
             return term
         built = {} if built is None else built
@@ -65,12 +65,14 @@ class EGraph:
             term.number = len(self.terms)
             term.adopt(operands)
             if step:
-                term.is_batched = step.rule.family == "batch" or any(x.is_batched for x in step.matched)
+                term.is_batched = step.rule.family == "batch" or any(
+                    x.is_batched for x in step.matched
+                )
             self.terms.append(term)
             self.origins.append(origin)
             self.steps.append(step)
             self._heads.append(head)
-            tags = {term.op.name, *_class_names(type(term.op))}
+            tags = {term.op.name, *_class_names(term.op.__class__)}
             self._matcher.add(term.number, head, sorted(tags), key[1:])
         return known
 

@@ -53,6 +53,11 @@ def settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
 
 
+def owner(graph: fx.Graph) -> fx.GraphModule:
+    assert graph.owning_module is not None
+    return graph.owning_module
+
+
 def is_outermost(graph: fx.Graph) -> bool:
     """False for the body of a higher-order operator."""
     return "desc" in graph.output_node().meta
@@ -133,7 +138,7 @@ def _after(theirs: Any, ours: Pass) -> Pass:
     identities = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in passes]
 
     def run(graph: fx.Graph) -> None:
-        module = graph.owning_module
+        module = owner(graph)
         for each in passes:
             each(module.graph)
 

@@ -148,7 +148,7 @@ def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Nearly every object of a run lives to its end, yet each collection walks all of torch's too."""
+    """A run's objects live to its end, yet each collection walks all of torch's too."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -47,7 +47,9 @@ class Machine:
         compute = work.operations / self.operations
         compute += sum(self.matmul_seconds(shape, dtype) for shape in work.matmuls)
         traffic = self.traffic_seconds(work.read) + self.traffic_seconds(work.written)
-        traffic += sum(work.written * rate for size, rate in self.page_faults if work.written >= size)
+        traffic += sum(
+            work.written * rate for size, rate in self.page_faults if work.written >= size
+        )
         busy = max(compute, traffic) if self.overlaps else compute + traffic
         return busy + work.loops * self.loop + work.calls * self.call
 

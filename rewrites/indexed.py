@@ -218,7 +218,7 @@ class Copy(Operator):
 
 
 def inlined_steps(indices: Term) -> int:
-    """The additions for each element of a long integer chain, which Inductor redoes at each read."""
+    """The cost of one element of a long integer chain, which Inductor redoes at each read."""
     if indices.dtype != torch.int64:
         return 0
     chain = [source(indices)]

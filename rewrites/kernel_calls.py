@@ -172,7 +172,7 @@ def kernel_calls(parts: Parts) -> list[KernelCall]:
 
 
 def _boundaries(axes: list[Axis], parts: Parts) -> list[int]:
-    """Where `axes` may be cut in two. Forward and backward must agree, however finely each sees them."""
+    """Where `axes` may be cut. Forward and backward must agree, however finely each sees them."""
     lists = [x.axes for x in (*parts.operands[:4], parts.v)]
     cuts = [
         i

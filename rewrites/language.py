@@ -140,7 +140,7 @@ def named(*names: str) -> Pattern:
 
 
 def as_pattern(value: Any) -> Any:
-    return value.of() if isinstance(value, type) else value
+    return Pattern((value.__name__,)) if isinstance(value, type) else value
 
 
 def searching_rules(number: int, patterns: tuple[Pattern, ...]) -> Iterator[Any]:

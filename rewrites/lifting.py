@@ -31,7 +31,7 @@ class Shaped(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The ATen call being lifted: its operator, and the tensor that it gave (the first, if many)."""
+    """The ATen call being lifted: its operator, and the first tensor that it gave."""
 
     target: Any
     shape: Shape

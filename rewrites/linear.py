@@ -80,8 +80,9 @@ class Linear:
         return max(_numeric(form.least()) for form in forms)
 
     def digits(self, sizes: Sequence[Size]) -> list[Linear]:
-        """The index along each of the dimensions `sizes`. One that is not linear may be anything."""
-        found, rest = [], self
+        """The index along each of the dimensions `sizes`. One that is not linear is unknown."""
+        found: list[Linear] = []
+        rest = self
         for i in range(len(sizes) - 1, 0, -1):
             if (parts := rest._divided(sizes[i])) is None:
                 return [Linear.of(Axis(size)) for size in sizes[: i + 1]] + found

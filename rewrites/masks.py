@@ -23,8 +23,8 @@ from eqsat_fx.rewrites.operators.pointwise import (
     cast,
     compare,
     conjunction,
-    negation,
     mul,
+    negation,
     pointwise,
     where,
 )

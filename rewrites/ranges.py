@@ -85,8 +85,8 @@ class Region:
             pairs = zip(term.operands, op.signature.operands, strict=True)
             values = [self._at(x, _flat(op.signature, place, on), depth) for x, on in pairs]
             return values[0] if isinstance(op, View) else self._pointwise(term, values)
-        if isinstance(op, Gather) and (place := self._gathered(term, index, depth)):
-            return self._at(term.operands[0], place, depth)
+        if isinstance(op, Gather) and (read := self._gathered(term, index, depth)):
+            return self._at(term.operands[0], read, depth)
         if isinstance(op, Gather) or op.name == "cumsum":
             x = term.operands[0]
             anywhere = self._at(x, Linear.of(Axis(x.numel)), depth)
@@ -103,7 +103,9 @@ class Region:
         if len(forms) < len(found):
             return None
         sizes = [signature.sizes[i] for i in signature.coupled]
-        place.update(zip(signature.coupled, Linear.flat(forms, term.op.extents).digits(sizes), strict=True))
+        place.update(
+            zip(signature.coupled, Linear.flat(forms, term.op.extents).digits(sizes), strict=True)
+        )
         return _flat(signature, place, read)
 
     def _piece(self, term: Term, index: Linear, depth: int) -> Range:
@@ -133,7 +135,8 @@ class Region:
         if name in ("cast", "detach"):
             return args[0]
         if name == "where":
-            return {1: args[1], 0: args[2]}.get(args[0].value) or _hull(args[1:])  # type: ignore[arg-type]
+            known = args[0].value
+            return _hull(args[1:]) if known is None else args[1 if known else 2]
         if name in ("not", "and", "or"):
             a, b = (_as(torch.bool, x) for x in (args[0], args[-1]))
             pick = min if name == "and" else max
@@ -156,7 +159,7 @@ class Region:
         if name == "mul":
             return self._mul(*args)
         if name == "div" and args[1].value:
-            return self._mul(Range(*args[0][:2]), Range(*[1 / args[1].low] * 2))
+            return self._mul(Range(*args[0][:2]), self._number(1 / args[1].low))
         if name == "abs" and args[0] != ANY:
             low, high, _ = args[0]
             if low >= 0 or high <= 0:
@@ -176,8 +179,12 @@ class Region:
     def _add(self, a: Range, b: Range) -> Range:
         if a.exact and b.exact:
             return self._exactly(a.exact + b.exact)
-        # A score that has -inf or nearly that added to it counts as masked, whatever else is added.
-        if (mask := min(a.high, b.high)) <= ABSORBING and INF in (a.high, b.high) and INF not in (a.low, b.low):
+        # A score with -inf or nearly that added counts as masked, whatever else is added.
+        if (
+            (mask := min(a.high, b.high)) <= ABSORBING
+            and INF in (a.high, b.high)
+            and INF not in (a.low, b.low)
+        ):
             return Range(-INF, mask)
         return _hull([Range(x, x) for x in (a.low + b.low, a.high + b.high)])
 

@@ -16,7 +16,7 @@ class Setting:
     has_backward: bool = False
     """The graph holds its own backward pass."""
     lifting: bool = False
-    """Terms are being built to mirror the program, which is priced by them: views stay as written."""
+    """Terms are being built to mirror and price the program, so views stay as written."""
     rounding: bool = True
     """Identities over the reals are allowed."""
     portable: bool = True

@@ -12,7 +12,10 @@ LEARNED_BIAS = {"t5", "mpnet", "deberta_v2"}
 
 
 def shortened(inputs):
-    return {k: v[:2] if v.is_floating_point() else v[:2, :: v.size(1) // 128].contiguous() for k, v in inputs.items()}
+    return {
+        k: v[:2] if v.is_floating_point() else v[:2, :: v.size(1) // 128].contiguous()
+        for k, v in inputs.items()
+    }
 
 
 def step(model, run, inputs, training):
@@ -32,4 +35,7 @@ def test_model(name, training):
     got, want = (step(model, run, inputs, training) for run in (wrap(model), model))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
     if name in UNFUSED and not (training and name in LEARNED_BIAS):
-        assert (wrap.operators[FUSED], wrap.operators[f"{FUSED}_backward"]) == (layers, layers * training)
+        assert (wrap.operators[FUSED], wrap.operators[f"{FUSED}_backward"]) == (
+            layers,
+            layers * training,
+        )

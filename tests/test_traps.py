@@ -1,4 +1,4 @@
-"""Programs that a careless rewrite breaks: all on the rebuilt graph, and some through Inductor too."""
+"""Programs that a careless rewrite breaks, through the whole backend."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The stages by which attention is recognised. None of them runs: a kernel takes the last one's place.
+"""The stages by which attention is recognised. None runs: a kernel takes the last one's place.
 
     scores    = where(keep, scale * q.k, 0) + bias      (with a cap: cap * tanh(scale * q.k))
     weights   = softmax(scores) along the keys

@@ -96,7 +96,7 @@ class FusedAttention(Operator):
 
 @dataclass(frozen=True)
 class FusedAttentionBackward(Operator):
-    """From the gradient, the forward kernel's results and its operands: the gradients of q, k, v."""
+    """The gradients of q, k and v, from that of the result, the forward and its operands."""
 
     library: ClassVar[bool] = True
     forward: FusedAttention
@@ -125,7 +125,7 @@ class FusedAttentionBackward(Operator):
         """Recomputing the weights is not charged: it stands for the memory of saving them."""
         operands = term.operands[2:]
         return self.forward.passes(operands, 2, 1) + Work(
-            (self.forward.passes(operands, 0, 1).matmuls)
+            self.forward.passes(operands, 0, 1).matmuls
         )
 
 

@@ -109,7 +109,7 @@ class Concat(Structured):
         own = set(coupled)
         parts = [[axis for axis in x.axes if axis in own] for x in operands]
         whole = among(coupled, result)
-        require(normal(sum(map(extent, parts))) == extent(whole), "a piece is broadcast along the joint")
+        require(normal(sum(map(extent, parts))) == extent(whole), "a piece is broadcast")
         return joined(operands, parts, whole, result)
 
     def run(self, *pieces: torch.Tensor) -> torch.Tensor:

@@ -281,7 +281,8 @@ def sum_of_contraction(reduction: Term, product: Term) -> Term:
     require(reduction.op.name == "sum" or reduction.dtype != torch.float16, "the sum may overflow")
     f = opened(reduction)
     g = f.operands[0].open(product)
-    return _finished(reduction, contract(*g.operands, over=[*f.coupled, *g.coupled]), f)  # type: ignore[misc]
+    a, b = g.operands
+    return _finished(reduction, contract(a, b, [*f.coupled, *g.coupled]), f)
 
 
 @rule(

@@ -114,7 +114,8 @@ def start_scores(product: Term) -> Term:
 )
 def scale_scores(term: Term, scores: Term) -> Term:
     f, parts, place, others = step(term, scores)
-    factor, dividing = others[0] if others else -1, term.op.name == "div"
+    factor: Any = others[0] if others else -1
+    dividing = term.op.name == "div"
     require(not dividing or place == 0, "the scores are the divisor")
     parts = parts.but(bias=cast(parts.bias, term.dtype))
     if (known := number(factor)) is not None:

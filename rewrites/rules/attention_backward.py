@@ -12,7 +12,7 @@ share one kernel, so extraction switches them together or not at all.
 import math
 from collections.abc import Iterator, Sequence
 
-from eqsat_fx.rewrites.axes import Axes, are_distinct, same_set, union, unify, without
+from eqsat_fx.rewrites.axes import Axes, are_distinct, same_set, unify, union, without
 from eqsat_fx.rewrites.indexed import Indexed, opened
 from eqsat_fx.rewrites.kernel_calls import kernel_calls
 from eqsat_fx.rewrites.language import Same, named

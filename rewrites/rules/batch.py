@@ -130,16 +130,15 @@ def _sharing(term: Term, position: int) -> Hashable:
 
 
 def _merged(members: Sequence[Term], shared: Term) -> Equalities:
-    x, others, owns, results = None, [], [], []
-    for member in members:
-        f = opened(member)
+    products = [opened(member) for member in members]
+    x, over = products[0].operands[products[0].position(shared)], products[0].coupled
+    others, owns, results = [], [], []
+    for f in products:
         i = f.position(shared)
-        x, over = (f.operands[i], f.coupled) if x is None else (x, over)  # type: ignore[has-type]
         unify(x.axes, f.operands[i].axes)
         others.append(f.operands[1 - i])
         owns.append(without(others[-1].axes, f.coupled))
         results.append(f.result)
-    assert x is not None
     require(not any(x.varies_along(own) for own in owns), "they are batched products")
     starts = [normal(start) for start in accumulate(map(extent, owns), initial=0)]
     whole, over = Axis(starts[-1]), among(others[0].axes, over)

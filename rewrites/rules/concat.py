@@ -77,7 +77,8 @@ def slice_of_concat(matches: Matches) -> Equalities:
 def concat_of_concat(matches: Matches) -> Term:
     whole = matches[0][0]
     require(whole.definition is whole, "it is itself a regrouping")
-    pieces, pending = [], whole.operands[::-1]
+    pieces: list[Term] = []
+    pending = whole.operands[::-1]
     while pending and len(pieces) + len(pending) <= 4096:
         piece = pending.pop()
         if piece.definition.op == whole.op:

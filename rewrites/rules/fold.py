@@ -16,7 +16,7 @@ SCALE, SHIFT = named("mul", "div"), named("add", "sub")
 
 
 def _with_frozen(f: Opened) -> tuple[Indexed, Any]:
-    """The operand that varies and the frozen argument beside it, in `x * s`, `x - b` and the like."""
+    """The operand that varies and the frozen one beside it, as in `x * s` or `x - b`."""
     a, b = arguments(f)
     if _is_frozen(a) and f.op.name in ("mul", "add"):
         a, b = b, a

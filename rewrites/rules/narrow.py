@@ -1,4 +1,4 @@
-"""Compute only what is read: a selection moves up through whatever treats its axis independently."""
+"""Compute only what is read: a selection moves up through what leaves its axis alone."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Values that are worth writing out, where Inductor would compute them inside each reader's loop."""
+"""Values worth writing out, which Inductor would compute inside each reader's loop."""
 
 import torch
 

@@ -24,29 +24,59 @@ def block(x, wq, wk, wv, up, down):
 SAVINGS = {
     "chain": (lambda a, b, c: a @ b @ c, [(128, 8), (8, 128), (128, 8)], 0.1),
     "long chain": (lambda a, b, c, v: a @ b @ c @ v, [(96, 96), (96, 96), (96, 96), (96,)], 0.05),
-    "adapter": (lambda x, w, a, b: x @ (w + 2 * (a @ b)), [(2, 256), (256, 256), (256, 8), (8, 256)], 0.3),
+    "adapter": (
+        lambda x, w, a, b: x @ (w + 2 * (a @ b)),
+        [(2, 256), (256, 256), (256, 8), (8, 256)],
+        0.3,
+    ),
     "common factor": (lambda x, a, b: x @ a - x @ b, [(256, 64), (64, 64), (64, 64)], 0.5),
     "two linear layers": (
-        lambda x, a, b, c: F.linear(F.linear(x, a, b), c), [(512, 16), (256, 16), (256,), (8, 256)], 0.1),
+        lambda x, a, b, c: F.linear(F.linear(x, a, b), c),
+        [(512, 16), (256, 16), (256,), (8, 256)],
+        0.1,
+    ),
     "concat of a broadcast": (
-        lambda u, x, w: torch.cat([u.expand(256, 128), x], 1) @ w, [(1, 128), (256, 16), (144, 32)], 0.2),
+        lambda u, x, w: torch.cat([u.expand(256, 128), x], 1) @ w,
+        [(1, 128), (256, 16), (144, 32)],
+        0.2,
+    ),
     "sum of two broadcasts": (
-        lambda a, b, w: (a[:, None] + b[None]) @ w, [(32, 64), (32, 64), (64, 64)], 0.1),
+        lambda a, b, w: (a[:, None] + b[None]) @ w,
+        [(32, 64), (32, 64), (64, 64)],
+        0.1,
+    ),
     "repeat": (lambda x, w: x.repeat(8, 1) @ w, [(32, 64), (64, 64)], 0.13),
     "gather first": (lambda x, w: x[index(x, 1024)] @ w, [(32, 128), (128, 128)], 0.04),
-    "embedding first": (lambda x, w: F.embedding(index(x, 1024), x) @ w, [(32, 128), (128, 128)], 0.04),
+    "embedding first": (
+        lambda x, w: F.embedding(index(x, 1024), x) @ w,
+        [(32, 128), (128, 128)],
+        0.04,
+    ),
     "gather last": (lambda x, w: (x @ w).tanh()[index(x, 8)], [(512, 64), (64, 64)], 0.02),
     "upsampling": (
-        lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2), w), [(2, 64, 8, 8), (16, 64, 1, 1)], 0.25),
+        lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2), w),
+        [(2, 64, 8, 8), (16, 64, 1, 1)],
+        0.25,
+    ),
     "row": (lambda x, w: F.linear(x, w).relu()[:, -1] * 2, [(2, 64, 64), (64, 64)], 0.02),
-    "columns": (lambda x, w, b: F.linear(x, w, b)[:, 8:16].exp(), [(64, 64), (128, 64), (128,)], 0.07),
+    "columns": (
+        lambda x, w, b: F.linear(x, w, b)[:, 8:16].exp(),
+        [(64, 64), (128, 64), (128,)],
+        0.07,
+    ),
     "diagonal": (lambda a, b: (a @ b).tanh().diagonal() * 2, [(128, 64), (64, 128)], 0.01),
     "residual block": (
-        lambda *args: block(*args)[:, 0] * 2, [(2, 64, 32), *[(32, 32)] * 3, (32, 128), (128, 32)], 0.21),
+        lambda *args: block(*args)[:, 0] * 2,
+        [(2, 64, 32), *[(32, 32)] * 3, (32, 128), (128, 32)],
+        0.21,
+    ),
     "mean": (lambda x, w, b: F.linear(x, w, b).mean(1), [(4, 128, 64), (64, 64), (64,)], 0.01),
     "weighted sum": (
-        lambda x, w, b, m: (F.linear(x, w, b) * m).sum(1), [(4, 128, 64), (64, 64), (64,), (4, 128, 1)], 0.05),
-}  # fmt: skip
+        lambda x, w, b, m: (F.linear(x, w, b) * m).sum(1),
+        [(4, 128, 64), (64, 64), (64,), (4, 128, 1)],
+        0.05,
+    ),
+}
 MIRRORS = {
     "chain": (SAVINGS["chain"][0], [(8, 128), (128, 8), (8, 128)]),
     "adapter": (SAVINGS["adapter"][0], [(4096, 64), (64, 64), (64, 8), (8, 64)]),

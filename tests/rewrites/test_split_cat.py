@@ -41,40 +41,88 @@ def separate(*operands):
 # name: (function, shapes, the most that may remain of each kind of operator)
 ROWS = {
     "normalization_pass": (
-        lambda x: torch.concat(torch.chunk(x, 4, dim=-2), axis=1).sin(), [X], {"cut": 0, "cat": 0}),
+        lambda x: torch.concat(torch.chunk(x, 4, dim=-2), axis=1).sin(),
+        [X],
+        {"cut": 0, "cat": 0},
+    ),
     "normalization_aten_pass": (
-        lambda x: torch.cat(x.split([3, 5], -2), -2).sin(), [X], {"cut": 0, "cat": 0}),
+        lambda x: torch.cat(x.split([3, 5], -2), -2).sin(),
+        [X],
+        {"cut": 0, "cat": 0},
+    ),
     "remove_split_with_size_one_pass": (lambda x: x.split([N], 1)[0].sin(), [X], {"cut": 0}),
     "merge_splits_pass": (lambda x: x.split([2, 6], 1)[1].split(3, 1)[1].sin(), [X], {"cut": 1}),
     "merge_getitem_cat_pass": (
-        lambda x: torch.cat(x.split(1, 1)[2:6], 1).sin(), [X], {"cut": 1, "cat": 0}),
+        lambda x: torch.cat(x.split(1, 1)[2:6], 1).sin(),
+        [X],
+        {"cut": 1, "cat": 0},
+    ),
     "mutate_cat_pass": (
-        lambda x: torch.cat((p := x.split(2, 1))[:3], 1).sin().sum(1) + p[1].sum(1), [X], {"cut": 2, "cat": 0}),
+        lambda x: torch.cat((p := x.split(2, 1))[:3], 1).sin().sum(1) + p[1].sum(1),
+        [X],
+        {"cut": 2, "cat": 0},
+    ),
     "split_cat_pass": (
-        lambda x: torch.stack([t.squeeze(1) for t in x.split(1, 1)], 1).sin(), [X], {"cut": 0, "cat": 0}),
+        lambda x: torch.stack([t.squeeze(1) for t in x.split(1, 1)], 1).sin(),
+        [X],
+        {"cut": 0, "cat": 0},
+    ),
     "split_cat_aten_pass": (
-        lambda x, y: torch.cat([x, y], 1).split(N, 1)[1].sin() + x, [X, X], {"cut": 0, "cat": 0}),
+        lambda x, y: torch.cat([x, y], 1).split(N, 1)[1].sin() + x,
+        [X, X],
+        {"cut": 0, "cat": 0},
+    ),
     "unbind_stack_pass": (lambda x: torch.stack(x.unbind(1), 2).sin(), [X], {"cut": 0, "cat": 0}),
     "unbind_stack_aten_pass": (
-        lambda x: torch.cat([x[:, i].unsqueeze(1) for i in range(N)], 1).sin(), [X], {"cut": 0, "cat": 0}),
+        lambda x: torch.cat([x[:, i].unsqueeze(1) for i in range(N)], 1).sin(),
+        [X],
+        {"cut": 0, "cat": 0},
+    ),
     "select_cat_aten_pass": (
-        lambda x: torch.cat([x[:, i] for i in range(N)], 1).sin(), [X], {"cut": 0, "cat": 0}),
+        lambda x: torch.cat([x[:, i] for i in range(N)], 1).sin(),
+        [X],
+        {"cut": 0, "cat": 0},
+    ),
     "split_cat_to_slices_pass": (
-        lambda x, y: torch.cat([y, *x.split(1, 1)[1:6], y], 1), [X, X], {"cut": 1, "cat": 1}),
+        lambda x, y: torch.cat([y, *x.split(1, 1)[1:6], y], 1),
+        [X, X],
+        {"cut": 1, "cat": 1},
+    ),
     "unbind_cat_to_view_pass": (
-        lambda x, y: torch.cat([y, *x.unbind(1)], 1), [X, Y], {"cut": 0, "cat": 1}),
+        lambda x, y: torch.cat([y, *x.unbind(1)], 1),
+        [X, Y],
+        {"cut": 0, "cat": 1},
+    ),
     "split_stack_to_cats_pass": (
-        lambda x, y: torch.stack([*x.flatten(1).split(6, 1), y], 1), [X, Y], {"cut": 0, "cat": 1}),
+        lambda x, y: torch.stack([*x.flatten(1).split(6, 1), y], 1),
+        [X, Y],
+        {"cut": 0, "cat": 1},
+    ),
     "unbind_stack_to_slices_pass": (
-        lambda x, y: torch.stack([y, *x.unbind(1)[2:]], 1), [X, Y], {"cut": 1, "cat": 1}),
+        lambda x, y: torch.stack([y, *x.unbind(1)[2:]], 1),
+        [X, Y],
+        {"cut": 1, "cat": 1},
+    ),
     "move_reshape_out_of_split_stack_pass": (
-        lambda x: torch.stack([t.reshape(4, 2, 3) for t in x.split(1, 1)]).sin(), [X], {"cut": 0, "cat": 0}),
+        lambda x: torch.stack([t.reshape(4, 2, 3) for t in x.split(1, 1)]).sin(),
+        [X],
+        {"cut": 0, "cat": 0},
+    ),
     "move_view_after_cat_aten_pass": (
-        lambda x: torch.cat([t.reshape(4, 12) for t in x.split(2, 1)], 1).sin(), [X], {"cut": 0, "cat": 0}),
+        lambda x: torch.cat([t.reshape(4, 12) for t in x.split(2, 1)], 1).sin(),
+        [X],
+        {"cut": 0, "cat": 0},
+    ),
     "merge_stack_tahn_unbind_pass": (
-        lambda x: sum(torch.stack(x.flatten(1).split(6, 1), 1).tanh().unbind(1)), [X], {"cat": 0, "tanh": 1}),
+        lambda x: sum(torch.stack(x.flatten(1).split(6, 1), 1).tanh().unbind(1)),
+        [X],
+        {"cat": 0, "tanh": 1},
+    ),
     "batch_linear_lhs": (
-        lambda x, *ws: sum(F.linear(x, w).sin() * i for i, w in enumerate(ws, 2)), [Y, *[WEIGHT] * N], {"product": 1}),
+        lambda x, *ws: sum(F.linear(x, w).sin() * i for i, w in enumerate(ws, 2)),
+        [Y, *[WEIGHT] * N],
+        {"product": 1},
+    ),
     "batch_linear": (towers, [X, *[WEIGHT] * N, *[(5,)] * N], {"product": 1, "cut": 0}),
     "batch_linear_post_grad": (separate, [*[PIECE] * N, *[WEIGHT] * N], {"product": 1}),
     "batch_layernorm": (norms, [X, *[(6,)] * (2 * N)], {"norm": 1, "cut": 0}),
@@ -94,14 +142,26 @@ ROWS = {
     "cat of cat": (lambda x, y: torch.cat([x, torch.cat([y, x], 1)], 1), [X, X], {"cat": 1}),
     "empty piece": (lambda x: torch.cat([x[:, :0], x], 1).sin(), [X], {"cut": 0, "cat": 0}),
     "unequal pieces": (
-        lambda x: torch.cat([t.tanh() for t in x.split([1, 3, 4], 1)], 1), [X], {"tanh": 1, "cat": 0}),
+        lambda x: torch.cat([t.tanh() for t in x.split([1, 3, 4], 1)], 1),
+        [X],
+        {"tanh": 1, "cat": 0},
+    ),
     "a run among other pieces": (
-        lambda x, y: torch.cat([y.cos(), *(t.tanh() for t in x.unbind(1))], 1), [X, Y], {"tanh": 1, "cat": 1}),
+        lambda x, y: torch.cat([y.cos(), *(t.tanh() for t in x.unbind(1))], 1),
+        [X, Y],
+        {"tanh": 1, "cat": 1},
+    ),
     "a piece that is an output": (
-        lambda x: (torch.cat(p := [t.tanh() for t in x.unbind(1)], 1), p[2]), [X], {"tanh": 2, "cat": 0}),
+        lambda x: (torch.cat(p := [t.tanh() for t in x.unbind(1)], 1), p[2]),
+        [X],
+        {"tanh": 2, "cat": 0},
+    ),
     "a sibling that depends on another": (
-        lambda x, w: (y := x @ w) + x @ y.tanh(), [(6, 6), (6, 6)], {"product": 2, "cat": 0}),
-}  # fmt: skip
+        lambda x, w: (y := x @ w) + x @ y.tanh(),
+        [(6, 6), (6, 6)],
+        {"product": 2, "cat": 0},
+    ),
+}
 KINDS = {
     "cut": CUTS,
     "cat": ("cat", "stack", "concat"),
