@@ -116,13 +116,19 @@ class _Builder:
     def _run(self, term: Term) -> Emitted:
         operands = [self.values[x] for x in term.operands]
         saved: list[torch.Tensor] = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x), lambda x: x):
+
+        def pack(x: torch.Tensor) -> int:
+            saved.append(x)
+            return len(saved) - 1
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, saved.__getitem__):
             result = self.emitter.record(term.op.run, *operands)
         if term.facts.backward:
             # A forward kernel hands all its results to the kernel of its backward.
             bundles = (x for x in term.operands if not (x.dtype or x.facts.backward))
             self.saved.update(*(storages(self.values[x].value) for x in bundles))
         self.saved.update(set(storages(saved)) & set(storages(result.value)))
+        saved.clear()  # a result and its `grad_fn` would keep each other alive
         return result
 
     def _split(self, term: Term) -> bool:

@@ -41,5 +41,5 @@ def check(function, inputs=block_inputs, grad=True, fires="fuse_attention", **op
     rebuilt, reports = Rebuilt(**{"extraction": "greedy", **options}), NewReports()
     with random_costs(0, favoured="fuse_attention"):
         assert not differences(lambda: (function, inputs()), rebuilt, grad)
-    assert fires is None or fires in reports.rules
+    assert fires is None or fires in reports.rules, list(map(str, reports))
     return rebuilt

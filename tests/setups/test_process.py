@@ -115,7 +115,8 @@ def test_freezing():
 
 
 def towers(x, w, a, b):
-    heads = [F.layer_norm(piece @ w, (8,)).tanh() for piece in x.split(8, -1)]
+    pieces = x.split(8, -1)
+    heads = [F.layer_norm(pieces[i] @ w, (8,)).tanh() for i in range(4)]
     return block(torch.cat(heads, -1), a, b)[:, -1]
 
 
@@ -132,7 +133,7 @@ def test_another_process_gives_the_same_graph():
         [sys.executable, "-c", script],
         env=os.environ | {"PYTHONHASHSEED": "12345"},
         cwd=Path(__file__).parents[2],
-        capture_output=True,
+        stdout=subprocess.PIPE,
         text=True,
         check=True,
     )

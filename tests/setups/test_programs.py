@@ -95,7 +95,9 @@ def test_checkpointing_saves_no_more_than_without_us(selective):
 
     plain = Rebuilt(stages=())
     plain(layers)(*block_inputs())
-    assert saved(check(layers, extraction="exact")) <= saved(plain)
+    ours = Rebuilt()
+    assert not differences(lambda: (layers, block_inputs()), ours, grad=True)
+    assert ours.operators[FUSED] and saved(ours) <= saved(plain)
 
 
 def test_autograd_function_keeps_its_own_backward():
