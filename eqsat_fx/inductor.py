@@ -1,6 +1,7 @@
 """The hand-over to Inductor. Its settings are patched for one compile, never for the process."""
 
 import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -126,9 +127,11 @@ def _apply_sound(passes: Sequence[Any], graph: fx.Graph) -> None:
 
 
 def _is_replaced(entry: Any) -> bool:
-    handler = getattr(entry, "handler", None)
-    name = getattr(handler, "__name__", None) or getattr(entry, "pattern_name", None) or ""
-    return name.startswith(_REPLACED_PATTERNS)
+    """A pattern is known by its handler, or by the function that it was traced from."""
+    function = getattr(entry, "handler", None)
+    if function is None and inspect.isfunction(entry.extra_check):
+        function = inspect.getclosurevars(entry.extra_check).nonlocals.get("search_fn")
+    return getattr(function, "__name__", "").startswith(_REPLACED_PATTERNS)
 
 
 def _after(theirs: Any, ours: Pass) -> Pass:
