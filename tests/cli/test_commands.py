@@ -131,9 +131,9 @@ def test_the_demo_model_gains_fused_attention():
 def test_demo_and_bench_show_rewrites_though_the_cache_is_warm(cli, monkeypatch):
     module, inputs = factories.split_and_joined()
     monkeypatch.setattr(demo_model, "reranker", lambda: Model("small", module, ((), inputs)))
-    said = json.loads(cli("bench", JOINED, "--rounds", 1, "--json", "--strict").stdout)
+    said = json.loads(cli("bench", JOINED, "--training", "--rounds", 1, "--json").stdout)
     assert list(said["seconds"]) == ["eager", "inductor", "eqsat"]
-    assert said["check"]["mismatch"] is None
+    assert said["check"]["mismatch"] is None and said["check"]["gradient_error"] is not None
     torch.compiler.reset()
     shown = cli("demo", "--rounds", 1).stdout
     assert said["reports"][0]["rewrites"][0]["rule"] in shown
