@@ -95,9 +95,10 @@ def test_checkpointing_saves_no_more_than_without_us(selective):
 
     plain = Rebuilt(stages=())
     plain(layers)(*block_inputs())
-    ours = Rebuilt()
+    ours, reports = Rebuilt(), NewReports()
     assert not differences(lambda: (layers, block_inputs()), ours, grad=True)
-    assert ours.operators[FUSED] and saved(ours) <= saved(plain)
+    assert "fuse_attention" in reports.rules
+    assert saved(ours) <= saved(plain)
 
 
 def test_autograd_function_keeps_its_own_backward():
