@@ -1,9 +1,12 @@
 """A kernel is chosen on evidence, and the evidence is kept."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from bench.gpu_sections import kernel_row
 from eqsat_fx.kernels import KernelWarning, functions, launch, source, trial, verdicts
 from eqsat_fx.rewrites.operators.epilogue import Problem
 from tests.kernels.calls import gelu_of_sum, needs_kernels, rand
@@ -89,3 +92,10 @@ def test_trial_draws_none_of_the_programs_random_numbers():
     torch.manual_seed(0)
     assert verdicts.verdict(PROBLEM)
     assert torch.equal(torch.rand(3, device=DEVICE), want)
+
+
+def test_gpu_run_times_a_chosen_kernel_again(monkeypatch):
+    clock(monkeypatch, 1.0, 2.0)
+    verdicts.verdict(PROBLEM)
+    (row,) = (json.loads(json.dumps(kernel_row(*found))) for found in verdicts.verdicts())
+    assert row["chosen"] and row["again_over_library"] == 2
