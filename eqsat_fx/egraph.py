@@ -60,7 +60,10 @@ class EGraph:
         operands = [self.add(x, origin, step, built).eclass for x in term.operands]
         head = self._operators.setdefault(term.op, len(self._operators))
         key = (head, *[x.number for x in operands])
-        known = built[term] = self._known.setdefault(key, term)
+        earlier = self._known.setdefault(key, term)
+        # Once its operands are proved equal to others, a retired term can be the normal form again.
+        revived = earlier in self.retired and step is not None and step.rule.replaces
+        known = built[term] = self._known[key] = term if revived else earlier
         if known is term:
             term.number = len(self.terms)
             term.adopt(operands)
@@ -74,6 +77,7 @@ class EGraph:
             self._heads.append(head)
             tags = {term.op.name, *_class_names(term.op.__class__)}
             self._matcher.add(term.number, head, sorted(tags), key[1:])
+            self.union(earlier, term)
         return known
 
     def union(self, a: Term, b: Term) -> bool:

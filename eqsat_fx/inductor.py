@@ -84,7 +84,8 @@ def compile_graph(
     if patches.get("pattern_matcher", config.pattern_matcher):
         hooks["joint_custom_post_pass"] = Pass(_sound_joint_patterns, joint.identity)
         hooks["post_grad_custom_pre_pass"] = Pass(_sound_post_grad_patterns, joint.identity)
-    patches = {**patches, "pattern_matcher": False}
+    # Its folding of uniform tensors turns `x * 0` into 0, and `x + 0` into an alias of `x`.
+    patches = {"joint_graph_constant_folding": False, **patches, "pattern_matcher": False}
     for hook, ours in hooks.items():
         if not has_option(hook):
             raise RuntimeError(

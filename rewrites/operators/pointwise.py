@@ -283,6 +283,20 @@ def _masked_fill(call: Call, x: Shaped, mask: Shaped, value: Any) -> Term:
     return _as_written(call, aten.where.self, [mask, Shaped(fill.term, ()), x])
 
 
+@lifts(aten.index_put.default)
+def _assigned(
+    call: Call, x: Shaped, indices: Sequence[Any], value: Shaped, accumulate: bool
+) -> Term:
+    """`x[:, mask] = number` is a fill."""
+    *skipped, mask = indices
+    require(mask and mask.term.dtype == torch.bool and not any(skipped), "the index is no mask")
+    require(not accumulate and not value.shape, "it is no fill")
+    spread = (1,) * len(skipped) + mask.shape
+    return _masked_fill(
+        call, x, Shaped(mask.term, spread + (1,) * (len(x.shape) - len(spread))), value
+    )
+
+
 @lifts(aten.tril.default, aten.triu.default)
 def _triangle(call: Call, x: Shaped, diagonal: Any) -> Term:
     value, dims = x.indexed()

@@ -62,6 +62,13 @@ def _expand(call: Call, x: Shaped, *_: Any, **__: Any) -> Term:
     return viewed(x.aligned(dims), dims)
 
 
+@lifts(aten.copy.default, exact=True)
+def _copy(call: Call, overwritten: Shaped, x: Shaped, *_: Any) -> Term:
+    require(x.term.facts[1:3] == (call.dtype, call.device), "it converts the tensor")
+    require(len(x.shape) <= len(call.shape) and not overwritten.term.requires_grad, "it is unusual")
+    return _expand(call, x)
+
+
 @lifts(aten.repeat.default, exact=True)
 def _repeat(call: Call, x: Shaped, repeats: Sequence[Size]) -> Term:
     value, dims = Shaped(x.term, (1,) * (len(repeats) - len(x.shape)) + x.shape).indexed()

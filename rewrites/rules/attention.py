@@ -262,6 +262,27 @@ def gate_weights(product: Term, gated: Term, weights: Term) -> Term:
 
 
 @rule(
+    Contract.using(named("where").using(Weights)),
+    law="where(m, weights, 0) @ v = where(m, weights @ v, 0) or weights @ (m * v)",
+    example=Example(
+        lambda q, k, v, m: (q @ k.mT).softmax(-1).masked_fill(m > 1, 0) @ v, *QKV, (5, 1)
+    ),
+)
+def hide_weights(product: Term, hidden: Term, weights: Term) -> Term:
+    f = opened(product)
+    condition, *branches = f.operands[f.position(hidden)].open(hidden).operands
+    v, first = f.operands[1 - f.position(hidden)], branches[0].term.equals(weights)
+    w, zero = branches if first else branches[::-1]
+    require(number(zero) == 0 and w.dtype == product.dtype, "the weights are not zeroed")
+    require(condition.dtype == torch.bool, "the condition is not boolean")
+    kept = condition if first else negation(condition)
+    if not kept.varies_along(f.coupled):
+        return where(kept, contract(w, v, f.coupled), 0).arranged(f.result)
+    require(v.spans(kept.axes), "each weight has its own mask")
+    return contract(w, mul(v, cast(kept, v.dtype)), f.coupled).arranged(f.result)
+
+
+@rule(
     Contract.using(Weights),
     law="weights(q, k) @ v = attention(q, k, v), if the product sums over the keys",
     example=Example(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *QKV),

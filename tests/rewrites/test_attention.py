@@ -310,3 +310,67 @@ def test_bfloat16_autocast(training):
             return (q @ k.mT / 16 + torch.where(keep, 0, LOWEST)).softmax(-1) @ v
 
     assert_fused(lambda: (fn, (*qkv(), left_padding())), training)
+
+
+def assigned(q, k, v, keep):
+    s = q @ k.mT
+    s[:, :, future(q)] = -math.inf
+    return s.softmax(-1) @ v
+
+
+def folded_in_place(q, k, v, keep):
+    s = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).view(B, H, L, L)
+    s /= torch.tensor(16.0).sqrt()
+    s += torch.where(keep, 0, -1e9)
+    return torch.bmm(s.view(B * H, L, L).softmax(-1), v.flatten(0, 1))
+
+
+def conformer(q, k, v, keep):
+    return (q @ k.mT).masked_fill(~keep, LOWEST).softmax(-1).masked_fill(~keep, 0) @ v
+
+
+def by_broadcasting(q, k, v, keep):
+    w = (q[..., None, :] * k[..., None, :, :]).sum(-1).div(4).softmax(-1)
+    return (w[..., None] * v[..., None, :, :]).sum(-2)
+
+
+def full_like(q, k, v, keep):
+    s = torch.einsum("bhid,bhjd->bijh", q, k)
+    s = torch.where(keep.permute(0, 2, 3, 1), s, torch.full_like(s, -1e9))
+    return torch.einsum("bijh,bhjd->bihd", F.softmax(s, 2, dtype=torch.float32), v)
+
+
+def unread_input(q, k, v, keep):
+    q, k, v = (t.flatten(0, 1) for t in (q, k, v))
+    return torch.baddbmm(q.new_empty(B * H, L, L), q, k.mT, beta=0, alpha=0.25).softmax(2) @ v
+
+
+def keys_on_a_grid(q, k, v, keep):
+    s = torch.einsum("bhid,bhxyd->bhixy", q, k.unflatten(2, (6, 8)))
+    return (s / 4).flatten(-2).log_softmax(-1).exp() @ v
+
+
+def module_function(q, k, v, keep):
+    x, w = q.flatten(0, 1).transpose(0, 1), k[0, 0] / 4
+    return F.multi_head_attention_forward(
+        *(x, x, x, D, 2, w, None, None, None, False, 0.0, v[0, 0, :D] / 4, None),
+        attn_mask=future(q),
+    )[0]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        assigned,
+        folded_in_place,
+        conformer,
+        by_broadcasting,
+        full_like,
+        unread_input,
+        keys_on_a_grid,
+        module_function,
+    ],
+)
+def test_further_spelling(fn, training):
+    assert_fused(lambda: (fn, (*qkv(), left_padding())), training)
