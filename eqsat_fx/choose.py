@@ -16,6 +16,8 @@ FLOOR = 1e-9
 MARGIN, LIBRARY_MARGIN = 1.001, 1.03
 """A new term is charged this much of its cost, so that a change must be predicted to pay. The
 larger margin is for a library call of a shape that the program does not make."""
+PREFERENCE = 0.93
+"""The margin of a fused kernel, which also saves memory."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
             continue
         else:
             margin = LIBRARY_MARGIN if term.op.library and term.op not in called else MARGIN
+            margin = PREFERENCE if term.op.is_preferred else margin
             total, label = (FLOOR + cost(term)) * margin, term.op.name
             if copy := _unforeseen_copy(term):
                 total += 0 if freezing and term.facts.frozen else model(copy)

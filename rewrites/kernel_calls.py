@@ -93,7 +93,14 @@ class KernelCall:
 
     def forward(self) -> Term:
         (shapes, terms), recipe = _placed(self.operands()), self.parts.recipe
-        op = FusedAttention(shapes, recipe.scale, self.masking.causal, recipe.dropout, recipe.draw)
+        op = FusedAttention(
+            shapes,
+            recipe.scale,
+            self.masking.causal,
+            recipe.dropout,
+            recipe.draw,
+            is_preferred=recipe.dead_rows != "kernel",
+        )
         return Term(op, terms)
 
     def result(self) -> Indexed:

@@ -76,6 +76,11 @@ class Operator:
         return type(self).__name__.lower()
 
     @property
+    def is_preferred(self) -> bool:
+        """A fused kernel in place of unfused work, which wins a near tie."""
+        return False
+
+    @property
     def is_indirect(self) -> bool:
         """Reads its operand at places that another operand gives."""
         return False

@@ -27,6 +27,7 @@ class FusedAttention(Operator):
     causal: bool
     dropout: float = 0.0
     draw: object = None
+    is_preferred: bool = False
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from eqsat_fx.rewrites.indexed import Indexed, opened
 from eqsat_fx.rewrites.language import named
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
-from eqsat_fx.rewrites.operators.pointwise import arguments, div
+from eqsat_fx.rewrites.operators.pointwise import arguments, cast, div
 from eqsat_fx.rewrites.operators.reductions import rowwise
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Example, Family
@@ -17,6 +17,7 @@ from eqsat_fx.rewrites.term import Term
 
 rule = Family("softmax", phase="recognise")
 EXP, SUM = named("exp"), named("sum")
+SHIFTED = named("sub").of(..., named("amax", "max", "detach"))
 
 
 def rows_of(x: Indexed, reduced: Indexed, reduction: Term, context: Axes) -> list[Axis]:
@@ -51,12 +52,31 @@ def softmax_written_out(quotient: Term, exp: Term, total: Term) -> Term:
 
 
 @rule(
-    named("softmax").of(named("sub").of(..., named("amax", "max", "detach"))),
+    named("softmax").of(SHIFTED),
     law="softmax(x - max(x)) = softmax(x)",
     example=Example(lambda x: (x - x.amax(1, keepdim=True).detach()).softmax(1), (3, 4)),
 )
 def unshift_softmax(softmax: Term, difference: Term, shift: Term) -> Term:
     _, (shifted,), result, keys = opened(softmax)
+    return rowwise("softmax", _unshifted(shifted, difference, keys, result), keys).arranged(result)
+
+
+@rule(
+    named("softmax").of(named("cast").of(SHIFTED)),
+    law="softmax(widen(x - max(x))) = softmax(widen(x))",
+    example=Example(
+        lambda x: ((y := x.float()) - y.amax(1, keepdim=True)).double().softmax(1), (3, 4)
+    ),
+)
+def unshift_upcast_softmax(softmax: Term, widened: Term, difference: Term, shift: Term) -> Term:
+    require(widened.dtype.itemsize > difference.dtype.itemsize, "the cast rounds")
+    require(difference.dtype.is_floating_point, "the difference may wrap around")
+    _, (wide,), result, keys = opened(softmax)
+    x = _unshifted(wide.open(widened).operands[0], difference, keys, result)
+    return rowwise("softmax", cast(x, softmax.dtype), keys).arranged(result)
+
+
+def _unshifted(shifted: Indexed, difference: Term, keys: Axes, result: Axes) -> Indexed:
     x, peak = shifted.open(difference).operands
     peak = _undetached(peak)
     require(peak.term.definition.op.name in ("amax", "max"), "the shift is not a maximum")
@@ -65,7 +85,7 @@ def unshift_softmax(softmax: Term, difference: Term, shift: Term) -> Term:
     # Only the row's own maximum is sure to be finite wherever the row is.
     rows = _lined_up(x, _undetached(operand), over, result)
     require(set(rows) == set(leaves(keys)), "the maximum is not the row's")
-    return rowwise("softmax", x, keys).arranged(result)
+    return x
 
 
 @rule(
