@@ -10,6 +10,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from eqsat_fx import pipeline
+from eqsat_fx.encode import Verbatim
 from eqsat_fx.fx_input import job_for
 from eqsat_fx.options import Options
 from tests.oracle import observe
@@ -28,6 +29,7 @@ class Variant:
     edge_value: float | None = None
     dtype: torch.dtype = torch.float64
     gradients: bool = True
+    for_inductor: bool = False
 
 
 class Trial:
@@ -97,7 +99,7 @@ class Trial:
         stage = "joint" if self.is_joint else "forward" if self.differentiable else "inference"
         frozen = [inputs[i].name for i in self.example.frozen]
         job = replace(job_for(traced, args), stage=stage, frozen=frozen)
-        job = replace(job, for_inductor=True) if self.rule.name == "flex_attention" else job
+        job = replace(job, for_inductor=self.variant.for_inductor)
         with random_costs(self.variant.seed, favoured=self.rule.name) as egraphs:
             graph, self.report = pipeline.run(job, Options.of(self.options | options))
         (self.egraph,) = egraphs
@@ -130,7 +132,9 @@ class Trial:
             return mismatches(want, got, math.inf) + _less_accurate(truth[0], want[0], got[0])
         if self._reorders_non_finite_values and not _is_finite(want[0]):
             return ["a NaN or an infinity is hidden"] * _is_finite(got[0])
-        return mismatches(want, got, TOLERANCES[self.variant.dtype])
+        written = {term.dtype for term in self.egraph.terms if isinstance(term.op, Verbatim)}
+        coarsest = torch.float32 if torch.float32 in written else self.variant.dtype
+        return mismatches(want, got, TOLERANCES[coarsest])
 
 
 def _is_finite(observed):

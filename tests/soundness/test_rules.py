@@ -5,7 +5,8 @@ import os
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
@@ -28,21 +29,24 @@ def each(rules):
 
 
 @cache
-def precision(rule):
-    """float64, unless the example widens its inputs, and so needs them narrower."""
-    trial = Trial(rule, Variant())
-    trial.optimized(*trial.make())
-    return torch.float64 if trial.report.applied.get(rule.name) else torch.float32
+def home(rule):
+    """The first setting in which the rule fires: some need narrow inputs, or Inductor next."""
+    for for_inductor, dtype in product((False, True), (torch.float64, torch.float32)):
+        trial = Trial(rule, Variant(dtype=dtype, for_inductor=for_inductor))
+        trial.optimized(*trial.make())
+        if trial.report.applied.get(rule.name):
+            return trial.variant
+    return Variant()
 
 
 def variants(rule, seed):
-    dtype = precision(rule)
-    yield Variant(seed, resized=True, gradients=False, dtype=dtype)
-    yield Variant(seed, resized=True, edge_size=1, dtype=torch.float32)
-    yield Variant(seed, resized=True, edge_size=0, dtype=dtype)
-    yield Variant(seed, resized=True, dtype=torch.bfloat16)
-    yield Variant(seed, edge_value=math.nan, dtype=dtype)
-    yield Variant(seed, edge_value=(-math.inf, math.inf, 0.0)[seed % 3], dtype=dtype)
+    like = partial(replace, home(rule), seed=seed)
+    yield like(resized=True, gradients=False)
+    yield like(resized=True, edge_size=1, dtype=torch.float32)
+    yield like(resized=True, edge_size=0)
+    yield like(resized=True, dtype=torch.bfloat16)
+    yield like(edge_value=math.nan)
+    yield like(edge_value=(-math.inf, math.inf, 0.0)[seed % 3])
 
 
 def test_names_are_unique():
@@ -52,7 +56,7 @@ def test_names_are_unique():
 @each(ON_CPU)
 def test_rule_fires_on_its_example_and_its_result_equals_eager(rule):
     for seed in range(8):
-        trial = Trial(rule, Variant(seed, dtype=precision(rule)))
+        trial = Trial(rule, replace(home(rule), seed=seed))
         assert not trial.faults()
         assert trial.report.applied.get(rule.name), "the rule does not fire on its example"
         if trial.reached_the_result:
