@@ -30,9 +30,10 @@ def each(rules):
 
 @cache
 def home(rule):
-    """The first setting in which the rule fires: some need narrow inputs, or Inductor next."""
-    for for_inductor, dtype in product((False, True), (torch.float64, torch.float32)):
-        trial = Trial(rule, Variant(dtype=dtype, for_inductor=for_inductor))
+    """The first setting in which the rule fires: some need float32, Inductor or inference."""
+    dtypes = torch.float64, torch.float32
+    for gradients, for_inductor, dtype in product((True, False), (False, True), dtypes):
+        trial = Trial(rule, Variant(dtype=dtype, gradients=gradients, for_inductor=for_inductor))
         trial.optimized(*trial.make())
         if trial.report.applied.get(rule.name):
             return trial.variant
