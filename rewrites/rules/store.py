@@ -17,7 +17,7 @@ rule = Family("store", phase="normalise")
     law="broadcast(f(i)) = broadcast(stored f(i)), for a long computation of indices",
     example=Example(
         lambda x: x.gather(
-            1, ((torch.arange(64) - 9).abs() * 3 // 7 + 1).clamp(max=9).expand(64, 64)
+            1, ((torch.arange(64) - 9).abs() * 3 % 7 + 1).clamp(max=9).expand(64, 64)
         ),
         (64, 16),
     ),
