@@ -11,6 +11,7 @@ from eqsat_fx.rewrites.indexed import Indexed
 from eqsat_fx.rewrites.layout import is_strided
 from eqsat_fx.rewrites.masks import Masking, maskings, with_share
 from eqsat_fx.rewrites.operators.attention import Parts
+from eqsat_fx.rewrites.operators.blocked_backward import WithAttentionGradient
 from eqsat_fx.rewrites.operators.constants import Pick
 from eqsat_fx.rewrites.operators.fused import FusedAttention, FusedAttentionBackward
 from eqsat_fx.rewrites.operators.masked_rows import MaskedRows
@@ -123,6 +124,19 @@ class KernelCall:
         pairs += [(x, dims.of_mask(x, dims.keys if x.axes else [])) for x in masks]
         shapes, terms = _placed([*pairs, (flags, dims.of_mask(flags, []))])
         return Term(MaskedRows(shapes, parts.recipe.scale), terms)
+
+    def with_blocked_backward(self, parts: Parts) -> Indexed:
+        """The result of this call on detached operands, with the gradients of `parts`."""
+        dims = self.dims
+        pairs = [(self.result(), dims.of_queries(dims.values))]
+        pairs += zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True)
+        pairs += [
+            (x, dims.of_mask(x, dims.keys if x.axes else [])) for x in (parts.bias, parts.keep)
+        ]
+        shapes, terms = _placed(pairs)
+        return Indexed(
+            Term(WithAttentionGradient(shapes, parts.recipe.scale), terms), _flat(pairs[0][1])
+        )
 
     def gradients(self, incoming: Indexed) -> list[Indexed]:
         """Those of q, k and v, by the kernel's own backward."""

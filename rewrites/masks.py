@@ -83,7 +83,7 @@ def maskings(parts: Parts, rows: Axes) -> Iterator[Masking]:
 def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     """`given` holds the masks for the kernel, which agree with `whole` wherever it looks."""
     recipe, keys = whole.recipe, whole.keys
-    masking = Masking(_stored(given.bias, given) if given.is_biased else None)
+    masking = Masking(stored(given.bias, given) if given.is_biased else None)
     if given is whole and masking.mask is not None:
         given = whole = whole.but(bias=masking.mask)
     exact_fill = not given.is_filled or recipe.fill == -math.inf
@@ -125,7 +125,7 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     return masking
 
 
-def _stored(bias: Indexed, parts: Parts) -> Indexed:
+def stored(bias: Indexed, parts: Parts) -> Indexed:
     """A bias whose keys are not innermost is copied once, for all the kernels that read it."""
     bias = bias.resolved()
     order = union(without(union(parts.q.axes, bias.axes), parts.coupled), parts.keys)

@@ -8,7 +8,7 @@ from tests.rebuilt import FUSED, Rebuilt
 
 MODELS = UNFUSED | TUNED
 LEARNED_BIAS = {"t5", "mpnet", "deberta_v2"}
-"""The CPU kernel gives a bias no gradient, so these stay unfused in training."""
+"""In training, cost decides whether these get the backward in blocks."""
 
 
 def shortened(inputs):

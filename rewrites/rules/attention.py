@@ -11,10 +11,12 @@ from typing import Any
 import egglog
 import torch
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.axes import among, leaves, same_set, without
 from eqsat_fx.rewrites.indexed import Indexed, Opened, opened, source
 from eqsat_fx.rewrites.kernel_calls import kernel_calls
 from eqsat_fx.rewrites.language import EClass, member, named, operand, tagged
+from eqsat_fx.rewrites.masks import stored
 from eqsat_fx.rewrites.operators.attention import (
     MODERATE,
     Attention,
@@ -30,6 +32,7 @@ from eqsat_fx.rewrites.operators.pointwise import (
     arguments,
     cast,
     conjunction,
+    detach,
     div,
     mul,
     negation,
@@ -307,3 +310,27 @@ def attend(product: Term, weights: Term) -> Term:
 def fuse_attention(attention: Term) -> Equalities:
     f = opened(attention)
     return [(attention, call.result().arranged(f.result)) for call in kernel_calls(Parts.of(f))]
+
+
+@rule(
+    Attention,
+    law="attention(q, k, v, learned bias) = the fused forward, with a backward in blocks",
+    example=Example(lambda q, k, v, b: (q @ k.mT + b).softmax(-1) @ v, *QKV, (5, 6)),
+    phase="kernels",
+)
+def fuse_learned_bias(attention: Term) -> Equalities:
+    f = opened(attention)
+    parts = Parts.of(f)
+    require(
+        attention.device.type == "cpu" and parts.bias.term.requires_grad,
+        "the kernel's own backward serves",
+    )
+    require(not setting.current().portable, "the CPU kernel gives a bias no gradient")
+    require(parts.recipe.dead_rows == "nan", "a row of -inf must give 0")
+    require(
+        parts.bias.dtype == parts.q.dtype and parts.q.dtype.itemsize >= 4, "the scores are rounded"
+    )
+    parts = parts.but(bias=stored(parts.bias, parts))
+    q, k, bias, keep, v = (detach(x) if x.term.requires_grad else x for x in parts.operands)
+    calls = kernel_calls(parts.but(q=q, k=k, bias=bias, keep=keep, rest=[v]))
+    return [(attention, call.with_blocked_backward(parts).arranged(f.result)) for call in calls]

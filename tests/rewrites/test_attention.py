@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from bench.workloads.spellings import CASES as SPELLINGS
+from eqsat_fx.rewrites.operators import blocked_backward
 from tests.oracle import differences
 from tests.rebuilt import FUSED, Optimized, Rebuilt
 
@@ -265,13 +266,12 @@ def test_users_own_call_leaves_the_slow_path(training):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda q, k, v, b: (q @ k.mT + b).softmax(-1) @ v,
         lambda q, k, v, b: (q @ k.mT * b.detach()).softmax(-1) @ v,
         lambda q, k, v, b: (q @ k.mT).masked_fill(b > 0, -2.0).softmax(-1) @ v,
         lambda q, k, v, b: (q @ k.mT).softmax(-2) @ v,
         lambda q, k, v, b: (e := (q @ k.mT / 4).exp()) / e.sum(-1)[..., None, :] @ v,
     ],
-    ids=["learned bias", "scale for each score", "small fill", "over queries", "crossed sum"],
+    ids=["scale for each score", "small fill", "over queries", "crossed sum"],
 )
 def test_no_cpu_kernel_applies(fn):
     wrap = Rebuilt(stages=["forward"])
@@ -374,3 +374,25 @@ def module_function(q, k, v, keep):
 )
 def test_further_spelling(fn, training):
     assert_fused(lambda: (fn, (*qkv(), left_padding())), training)
+
+
+@pytest.mark.parametrize("mask", ["added lowest float", "filled with -1e9", "filled, then added"])
+@pytest.mark.parametrize("bias_shape", [(H, L, L), (L,)])
+def test_learned_bias_gets_its_gradient_in_blocks(mask, bias_shape, monkeypatch):
+    def fn(q, k, v, bias, keep):
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        return MASKS[mask](q @ k.mT / 4 + bias, keep).softmax(-1) @ v
+
+    def make():
+        return fn, (
+            leaf(B, H, L, D),
+            leaf(B, 2, L, D),
+            leaf(B, 2, L, D),
+            leaf(*bias_shape),
+            left_padding(),
+        )
+
+    monkeypatch.setattr(blocked_backward, "_BLOCK", 20 * L)
+    wrap = Rebuilt(cost=lambda operation: float(operation.name == "contract"))
+    assert differences(make, wrap, True) == []
+    assert (wrap.operators[FUSED], wrap.operators["blocked_attention_backward"]) == (1, 1)
