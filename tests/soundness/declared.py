@@ -100,7 +100,8 @@ class Trial:
         stage = "joint" if self.is_joint else "forward" if self.differentiable else "inference"
         frozen = [inputs[i].name for i in self.example.frozen]
         job = replace(job_for(traced, args), stage=stage, frozen=frozen)
-        job = replace(job, for_inductor=self.variant.for_inductor)
+        inside = self.variant.for_inductor
+        job = replace(job, for_inductor=inside, portable=not inside)
         with (
             random_costs(self.variant.seed, favoured=self.rule.name) as egraphs,
             mock.patch.object(pipeline, "rebuild", wraps=pipeline.rebuild) as rebuild,
