@@ -14,6 +14,7 @@ from eqsat_fx.emit import Emitted
 from eqsat_fx.encode import Encoded, Verbatim
 from eqsat_fx.report import Line, Rewrite, Totals
 from eqsat_fx.rewrites.indexed import View
+from eqsat_fx.rewrites.rule import Rule
 from eqsat_fx.rewrites.rules import RULES, SCHEDULE
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.values import storages, tensors_in, value_of
@@ -165,9 +166,20 @@ class Comparison:
         steps = _reached(last, lambda step: filter(None, (made_by[x.number] for x in step.matched)))
         rules = sorted(
             dict.fromkeys(step.rule for step in steps),
-            key=lambda rule: (rule in _BUILT_IN, -_RANK.get(rule.phase, 0)),
+            key=_weight,
         )
         return tuple(dict.fromkeys(rule.name for rule in rules)) or (SHARED,)
+
+
+def _weight(rule: Rule) -> tuple[bool, bool, bool, int]:
+    """Least for the decisive rule. Later phases only dress what narrowing has left."""
+    family = rule.family
+    return (
+        rule in _BUILT_IN,
+        family != "narrow",
+        rule.name.endswith("_in_matmul"),
+        -_RANK.get(rule.phase, 0),
+    )
 
 
 def _reached(start: Iterable[T], following: Callable[[T], Iterable[T]]) -> list[T]:

@@ -15,6 +15,7 @@ from eqsat_fx.rewrites.operators.attention import Attention, Scores, Stage, Weig
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.flex import FlexAttention
 from eqsat_fx.rewrites.operators.fused import FusedAttention
+from eqsat_fx.rewrites.operators.pointwise import Pointwise
 from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.saturate import Saturation
@@ -117,6 +118,9 @@ class _Inquiry:
             return _Cause(f"the search was stopped by {self.saturation.stopped_by}")
         if skipped := [x.name for x in _ATTENTION if x.keeps_gradients and x not in selected]:
             return _Cause(f"the options leave out {', '.join(skipped)}")
+        for node in suspects if self._has(softmax, Weights) else ():
+            if any(isinstance(part.op, Pointwise) for part in self.terms[node].op.parts):
+                return _Cause(f"the fused kernel cannot apply {operator_name(node)} to the weights")
         return _Cause("a reshape between the matmuls mixes the axes of queries and keys")
 
     def _is_matmul(self, node: fx.Node) -> bool:
