@@ -11,12 +11,16 @@ from eqsat_fx.values import tensors_in
 aten = torch.ops.aten
 
 
+class _Table(dict[Any, Callable[..., Any]]):
+    def __reduce__(self) -> Any:
+        """Inductor pickles the table into its cache key, and caches nothing if that fails."""
+        return str, (__name__,)
+
+
 def shielded(table: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
     shields = {aten.mm.default: _product, aten.addmm.default: _product, aten.cat.default: _cat}
-    return {
-        **table,
-        **{op: partial(shield, table[op]) for op, shield in shields.items() if op in table},
-    }
+    wrapped = {op: partial(shield, table[op]) for op, shield in shields.items() if op in table}
+    return _Table({**table, **wrapped})
 
 
 def _product(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ rule = Family("noop", phase="views", exact=True)
 @rule(
     View,
     law="view(x) = x, if every element stays in its place",
-    example=Example(lambda x: x.view(3, 4).clone().expand(3, 4).sin(), (3, 4)),
+    example=Example(lambda x: x.view(x.shape).clone().expand(x.shape).sin(), (3, 4)),
     replaces=True,
 )
 def identity_view(view: Term) -> Term:
