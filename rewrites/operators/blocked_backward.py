@@ -89,10 +89,6 @@ class WithAttentionGradient(Operator):
     """Of the result, q, k, v, bias and keep."""
     scale: float
 
-    @property
-    def is_preferred(self) -> bool:
-        return True
-
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.derived(operands, operands[0].numel)
 
@@ -106,4 +102,5 @@ class WithAttentionGradient(Operator):
         deep = [Matmul(count, rows, size, keys) for size in (depth, depth, width)]
         size = sum(x.nbytes for x in term.operands)
         blocks = count * -(-rows * keys // _BLOCK)
-        return Work((*wide, *deep), 40 * count * rows * keys, size, size, calls=12 * blocks)
+        steps = 140 + 200 * (term.operands[5].numel != 1)  # unfused passes; a fill takes three more
+        return Work((*wide, *deep), steps * count * rows * keys, size, size, calls=12 * blocks)

@@ -169,6 +169,7 @@ def _index_select(call: Call, x: Shaped, dim: int, index: Shaped) -> Term:
 @lifts(aten.gather.default)
 def _gather(call: Call, x: Shaped, dim: int, index: Shaped, *, sparse_grad: bool) -> Term:
     require(x.shape and len(x.shape) == len(index.shape) and not sparse_grad, "the call is unusual")
+    require(not x.term.requires_grad, "its backward is fast only in the layout that was written")
     places, dims = index.indexed()
     source_dims = list(dims)
     source_dims[dim] = Axis(x.shape[dim])
