@@ -95,7 +95,7 @@ class FusedAttention(Operator):
         )  # a short row is all overhead to this kernel
         size = sum(x.nbytes for x in operands[: len(self.shapes)])
         written = sum(x.nbytes for x in operands[: 1 if wide == 1 else 3])
-        return Work(matmuls, count * steps, size * wide, written, calls=1)
+        return Work(matmuls, count * steps + overhead, size * wide, written, calls=1)
 
 
 @dataclass(frozen=True)
