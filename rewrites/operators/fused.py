@@ -90,9 +90,8 @@ class FusedAttention(Operator):
             Matmul(count, rows, width, keys),
         ) * wide
         steps = rows * keys * (15 * wide + 6 * (len(self.shapes) > 3)) + 8000 * wide**2
-        steps += (
-            1500 * rows * (hint(self.shapes[1][2]) <= 32)
-        )  # a short row is all overhead to this kernel
+        # A short row is all overhead to this kernel, which shows once there are many.
+        overhead = 1500 * max(count * rows - 2048, 0) * (hint(self.shapes[1][2]) <= 32)
         size = sum(x.nbytes for x in operands[: len(self.shapes)])
         written = sum(x.nbytes for x in operands[: 1 if wide == 1 else 3])
         return Work(matmuls, count * steps + overhead, size * wide, written, calls=1)
