@@ -11,6 +11,7 @@ from torch import nn
 
 import eqsat_fx
 from eqsat_fx import catalogue
+from eqsat_fx.choose import PREFERENCE
 from eqsat_fx.rewrites.rules import RULES
 from tests.notebook.costs import favouring_fusion
 from tests.rebuilt import Rebuilt
@@ -160,7 +161,8 @@ def test_why_not_gives_the_costs_that_decided():
 
     report = explained(attention, QKV, cost=cost)
     saved, spent = report.unfused[0].costs
-    assert saved == pytest.approx(report.before.seconds, rel=0.01) and 1 <= spent < 1.1
+    assert saved == pytest.approx(report.before.seconds, rel=0.01)
+    assert spent == pytest.approx(PREFERENCE, rel=0.01)
 
 
 def test_only_an_unfused_softmax_between_matmuls_is_explained():
