@@ -13,7 +13,7 @@ from eqsat_fx import internals
 from eqsat_fx.export_input import Examples, ExportInput, exported
 from eqsat_fx.fx_input import GraphInput
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import Job, OptimizationWarning, attempt, failed
+from eqsat_fx.pipeline import Job, OptimizationWarning, attempt, failed, without_collections
 from eqsat_fx.report import Report
 from eqsat_fx.verify import Check, VerificationError, compare
 
@@ -71,7 +71,7 @@ def optimize(
         freeze=freeze,
         custom_ops=custom_ops,
     )
-    with internals.autocast_as({}):
+    with internals.autocast_as({}), without_collections():
         graph, report = attempt(prepared.job, chosen)
         result = Result(*prepared.finish(graph), report)
         if not chosen.verify:

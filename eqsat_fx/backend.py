@@ -18,7 +18,7 @@ from eqsat_fx.options import NAMES, Options
 from eqsat_fx.pipeline import Job, attempt
 from eqsat_fx.report import Report
 from eqsat_fx.rewrites.rules import RULES
-from eqsat_fx.values import drop_dtype_checks, tensors_in, value_of
+from eqsat_fx.values import tensors_in, value_of
 
 _REPORTS: deque[Report] = deque(maxlen=1000)
 
@@ -82,7 +82,6 @@ class Compilation:
         self.reached_joint_stage = True
         if not inductor.is_outermost(graph) and not inductor.multiplies(graph):
             return  # it may be a pointwise body, such as flex_attention's, which takes no reshape
-        drop_dtype_checks(graph)
         inputs = graph.find_nodes(op="placeholder")
         if any(node.name.startswith("tangents") for node in inputs):
             self._optimize(Job(inductor.owner(graph), "joint"))

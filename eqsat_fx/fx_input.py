@@ -31,7 +31,9 @@ class GraphInput:
             self.job = replace(self.job, frozen={node.name for node in weights})
 
     def finish(self, graph: fx.Graph | None) -> tuple[fx.GraphModule, fx.GraphModule]:
-        module = fx.GraphModule(self.job.module, graph or self.job.module.graph)
+        module = fx.GraphModule(
+            self.job.module, graph or internals.copy_graph(self.job.module.graph)
+        )
         if self.freeze:
             module = fold_attributes(module)
         return module, module
@@ -40,13 +42,12 @@ class GraphInput:
 def job_for(
     program: fx.GraphModule, example_inputs: Sequence[Any], *, inference: bool = False
 ) -> Job:
-    module = fx.GraphModule(program, internals.copy_graph(program.graph))
-    examples = _flattened(module.graph, example_inputs)
-    stage = _stage(module.graph)
-    traced = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
+    examples = _flattened(program.graph, example_inputs)
+    stage = _stage(program.graph)
+    traced = [value_of(node) for node in program.graph.find_nodes(op="placeholder")]
     if stage == "joint" and examples and all(x is y for x, y in zip(traced, examples, strict=True)):
-        drop_dtype_checks(module.graph)
-        return Job(module, stage)  # it has been run on these very fake tensors
+        return Job(program, stage)  # it has been run on these very fake tensors
+    module = fx.GraphModule(program, internals.copy_graph(program.graph))
     if _is_symbolic(traced):
         # The graph was traced for all sizes, and must stay right for all of them.
         examples = [like(value, example) for value, example in zip(traced, examples, strict=True)]

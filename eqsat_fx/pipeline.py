@@ -26,7 +26,7 @@ from eqsat_fx.report import Report, Totals
 from eqsat_fx.rewrites import setting
 from eqsat_fx.saturate import Saturation
 from eqsat_fx.tracing import Tracer
-from eqsat_fx.values import tensors_in, value_of
+from eqsat_fx.values import drop_dtype_checks, tensors_in, value_of
 from eqsat_fx.why_not import unfused
 
 MAX_GRAPH_NODES = 200_000
@@ -63,6 +63,7 @@ class Engine:
         self.fake_mode = next(modes, None) or internals.FakeTensorMode()
         self.graph = internals.copy_graph(job.module.graph)
         self.graph.owning_module = job.module
+        drop_dtype_checks(self.graph)
         with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
             self.regions = find_regions(self.graph)
         rules = options.selected(differentiable=job.stage == "forward")
@@ -132,7 +133,7 @@ class Engine:
 
 
 def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
-    with _without_collections(), closing(Engine(job, options)) as engine:
+    with without_collections(), closing(Engine(job, options)) as engine:
         with engine.active("encode"):
             engine.encode()
         with engine.active("saturate"):
@@ -147,7 +148,7 @@ def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """A run's objects live to its end, yet each collection walks all of torch's too."""
     enabled = gc.isenabled()
     gc.disable()

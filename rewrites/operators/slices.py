@@ -130,7 +130,7 @@ class Concat(Structured):
         """Inductor computes a fusible piece straight into its place."""
         copied = [x for x in term.operands if not source(x).op.fusible]
         size = sum(x.nbytes for x in copied)
-        return Work(read=size, written=size, loops=1 + len(term.operands) / 4)
+        return Work(read=size, written=term.nbytes, loops=1 + len(term.operands) / 4)
 
 
 def columns(x: Term, rows: Size, start: Size, stop: Size) -> Term:
