@@ -91,9 +91,12 @@ class Matcher:
         self.rows.clear()
         steps = ["load", "retire", *["(saturate derive)"] * self.derives, "merge"]
         self._schedule([*steps, *(phase for phase in phases if phase in self.phases)])
-        table = self.database.freeze().functions["matched"]
-        number = self.database.value_to_i64
-        matches = [tuple(map(number, row.inputs)) for row in table.rows]
+        # Unlike `freeze`, printing takes time in proportion to the matches and not to the e-graph.
+        path.unlink(missing_ok=True)
+        mode = bindings.CSVPrintFunctionMode()
+        self._run(bindings.PrintFunction(_SPAN, "matched", None, str(path), mode))
+        with path.open(newline="") as file:
+            matches = [tuple(map(int, row[1:-1])) for row in csv.reader(file) if row]
         self._schedule(["clear"])
         return matches
 

@@ -169,6 +169,8 @@ class _Builder:
         if eclass.dtype is None or shape_of(given.value) == shape_of(like):
             return given
         key = (eclass, shape_of(like))
+        if key not in self.reshaped and _is_view_of(node, given.value):
+            self.reshaped[key] = self.emitter.copy(node, {node.all_input_nodes[0]: given}, like)
         if key not in self.reshaped:
             reader, self.emitter.origin = self.emitter.origin, node
             self.reshaped[key] = self.emitter.record(lambda x: layout.reshaped(x, key[1]), given)
@@ -230,6 +232,14 @@ class _Builder:
             and term.requires_grad
             and term.eclass not in self.chosen
         ]
+
+
+def _is_view_of(node: fx.Node, value: Any) -> bool:
+    """True if the program itself reshapes this very value, so that its own node can serve."""
+    inputs = node.all_input_nodes
+    return node.target is torch.ops.aten.view.default and [id(value_of(x)) for x in inputs] == [
+        id(value)
+    ]
 
 
 def _ancestors(node: fx.Node) -> list[fx.Node]:
