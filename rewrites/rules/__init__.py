@@ -56,7 +56,8 @@ _MODULES = (
     flex,
     algebra,
     narrow,
-    fold, store,
+    fold,
+    store,
     epilogue,
 )
 RULES: tuple[Rule, ...] = tuple(
