@@ -1,5 +1,6 @@
 """The ways to run a program that the suite compares."""
 
+import copy
 import logging
 import tempfile
 from dataclasses import dataclass, field
@@ -9,7 +10,9 @@ from types import FunctionType
 import torch
 import torch._inductor.config
 
-FAMILIES = "noop concat batch softmax attention algebra narrow fold store epilogue".split()
+FAMILIES = """
+    noop concat batch softmax attention algebra relative activation narrow fold store epilogue
+""".split()
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,9 @@ def onnx_session(fn, args):
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         path = Path(folder, "model.onnx")
         examples = tuple(a.detach() for a in args)
-        torch.onnx.export(AsModule(fn).eval(), examples, path, external_data=False, verbose=False)
+        # Exporting replaces some of a model's attributes, which the other peers' guards hold.
+        module = AsModule(copy.deepcopy(fn)).eval()
+        torch.onnx.export(module, examples, path, external_data=False, verbose=False)
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [i.name for i in session.get_inputs()]
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from eqsat_fx import internals
 from eqsat_fx.freezing import fold_attributes
 from eqsat_fx.pipeline import Job
-from eqsat_fx.values import SYMBOLIC, drop_dtype_checks, tensors_in, value_of
+from eqsat_fx.values import drop_dtype_checks, is_symbolic, tensors_in, value_of
 
 _TAKE_LISTS = (torch.cat, torch.concat, torch.concatenate, torch.stack)
 
@@ -48,7 +48,7 @@ def job_for(
     if stage == "joint" and examples and all(x is y for x, y in zip(traced, examples, strict=True)):
         return Job(program, stage)  # it has been run on these very fake tensors
     module = fx.GraphModule(program, internals.copy_graph(program.graph))
-    if _is_symbolic(traced):
+    if is_symbolic(traced):
         # The graph was traced for all sizes, and must stay right for all of them.
         examples = [like(value, example) for value, example in zip(traced, examples, strict=True)]
     propagate(module, examples, differentiable=stage == "forward" and not inference)
@@ -119,11 +119,6 @@ def _stage(graph: fx.Graph) -> Literal["forward", "joint"]:
     return "forward"
 
 
-def _is_symbolic(values: Sequence[Any]) -> bool:
-    sizes = [size for tensor in tensors_in(values) for size in tensor.shape]
-    return any(isinstance(x, SYMBOLIC) for x in (*values, *sizes))
-
-
 class _Propagation(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, mode: internals.FakeTensorMode) -> None:
         super().__init__(module)
@@ -135,7 +130,7 @@ class _Propagation(fx.Interpreter):
         try:
             with torch.set_grad_enabled(differentiable), internals.autocast_as({}):
                 fakes = [self._fake(x) for x in examples]
-                with self.mode:
+                with self.mode, internals.keeping_symbols(is_symbolic(fakes)):
                     self.run(*fakes, enable_io_processing=False)
         finally:
             self.mode.allow_non_fake_inputs = lenient

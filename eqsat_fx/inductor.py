@@ -11,7 +11,6 @@ import torch
 from torch import fx
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from eqsat_fx import internals
 from eqsat_fx.decompositions import shielded
@@ -116,16 +115,6 @@ def _sound_post_grad_patterns(graph: fx.Graph) -> None:
     post_grad.remove_noop_ops(graph)
     post_grad.remove_assert_ops(graph)
     _apply_sound(post_grad.pass_patterns, graph)
-    _keep_gathers_in_aten(graph)
-
-
-def _keep_gathers_in_aten(graph: fx.Graph) -> None:
-    """On a CPU, ATen's gather along rows is about twice as fast as Inductor's vectorised loop."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.gather.default):
-        value = node.meta["val"]
-        along_rows = node.args[1] in (-1, value.dim() - 1)
-        if value.is_cpu and along_rows and statically_known_true(value.numel() >= 1 << 20):
-            node.meta["should_fallback"] = True
 
 
 def _apply_sound(passes: Sequence[Any], graph: fx.Graph) -> None:

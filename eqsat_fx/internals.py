@@ -1,11 +1,12 @@
 """Every private torch name that the engine relies on, in one place."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -38,6 +39,11 @@ TENSOR_FUNCTION_MODULES = (
 """Modules whose functions do nothing but call ATen operators."""
 
 real_tensors = _disable_current_modes
+
+
+def keeping_symbols(symbolic: bool) -> AbstractContextManager[Any]:
+    """Before torch 2.13, matmul on fake tensors fixes symbolic sizes unless Python runs it."""
+    return enable_python_dispatcher() if symbolic and torch.__version__ < "2.13" else nullcontext()
 
 
 def schema(target: OpOverload) -> Any:

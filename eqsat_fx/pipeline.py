@@ -26,7 +26,7 @@ from eqsat_fx.report import Report, Totals
 from eqsat_fx.rewrites import setting
 from eqsat_fx.saturate import Saturation
 from eqsat_fx.tracing import Tracer
-from eqsat_fx.values import drop_dtype_checks, tensors_in, value_of
+from eqsat_fx.values import drop_dtype_checks, is_symbolic, tensors_in, value_of
 from eqsat_fx.why_not import unfused
 
 MAX_GRAPH_NODES = 200_000
@@ -61,6 +61,7 @@ class Engine:
         values = [t for node in job.module.graph.nodes for t in tensors_in(value_of(node))]
         modes = (t.fake_mode for t in values if isinstance(t, internals.FakeTensor))
         self.fake_mode = next(modes, None) or internals.FakeTensorMode()
+        self.symbolic = is_symbolic(values)
         self.graph = internals.copy_graph(job.module.graph)
         self.graph.owning_module = job.module
         drop_dtype_checks(self.graph)
@@ -86,6 +87,7 @@ class Engine:
         )
         with ExitStack() as stack:
             stack.enter_context(internals.real_tensors())
+            stack.enter_context(internals.keeping_symbols(self.symbolic))
             stack.enter_context(setting.applied(known))
             stack.enter_context(torch.set_grad_enabled(known.differentiable))
             stack.enter_context(internals.autocast_as(self.regions.autocast))

@@ -252,8 +252,8 @@ def _ancestors(node: fx.Node) -> list[fx.Node]:
 
 
 def _takes_any_strides(op: Verbatim) -> bool:
-    """True for a known operator, except a reshape, which may be a `view`, and a raw kernel."""
-    picky = any(getattr(part.op, "is_identity", False) or not part.op.runnable for part in op.parts)
+    """True for a known operator, except a reshape, which may be a `view`, and the like."""
+    picky = any(part.op.shows_strides for part in op.parts)
     composite = not isinstance(op.node.target, internals.OpOverload) or internals.is_composite(
         op.node.target
     )

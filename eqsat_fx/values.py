@@ -1,5 +1,6 @@
 """The example value that each FX node carries, and what can be read from it."""
 
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -35,6 +36,11 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 def storages(value: Any) -> list[int]:
     return [internals.storage(tensor) for tensor in tensors_in(value)]
+
+
+def is_symbolic(values: Sequence[Any]) -> bool:
+    sizes = [size for tensor in tensors_in(values) for size in tensor.shape]
+    return any(isinstance(x, SYMBOLIC) for x in (*values, *sizes))
 
 
 def is_plain(value: Any) -> bool:

@@ -47,9 +47,8 @@ class Machine:
         compute = work.operations / self.operations
         compute += sum(self.matmul_seconds(shape, dtype) for shape in work.matmuls)
         traffic = self.traffic_seconds(work.read) + self.traffic_seconds(work.written)
-        traffic += sum(
-            work.written * rate for size, rate in self.page_faults if work.written >= size
-        )
+        largest = work.largest or work.written
+        traffic += sum(work.written * rate for size, rate in self.page_faults if largest >= size)
         busy = max(compute, traffic) if self.overlaps else compute + traffic
         return busy + work.loops * self.loop + work.calls * self.call
 

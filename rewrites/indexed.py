@@ -179,6 +179,10 @@ class View(Labelled):
         return self.signature.operands[0] == self.signature.result
 
     @property
+    def shows_strides(self) -> bool:
+        return self.is_identity
+
+    @property
     def transposes(self) -> bool:
         """True if neighbouring elements of the result lie apart in the operand."""
         (read,), result = self.signature.operands, self.signature.result

@@ -14,6 +14,7 @@ import torch
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.axes import Axes, Axis, among, leaves, union, without
 from eqsat_fx.rewrites.indexed import Copy, Indexed
+from eqsat_fx.rewrites.layout import is_strided
 from eqsat_fx.rewrites.linear import Linear, Order
 from eqsat_fx.rewrites.operators.attention import MASKING, MODERATE, Parts
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
@@ -126,12 +127,13 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
 
 
 def stored(bias: Indexed, parts: Parts) -> Indexed:
-    """A bias whose keys are not innermost is copied once, for all the kernels that read it."""
+    """A bias that is no matrix of queries and keys is copied once, for all that read it."""
     bias = bias.resolved()
-    order = union(without(union(parts.q.axes, bias.axes), parts.coupled), parts.keys)
-    order = among(order, bias.axes)
-    if not bias.varies_along(parts.keys) or bias.axes[-1] is order[-1]:
+    matrix = [among(axes, bias.axes) for axes in (without(parts.q.axes, parts.k.axes), parts.keys)]
+    if not matrix[1] or is_strided(bias.axes, matrix, [1]):
         return bias
+    order = without(among(union(parts.q.axes, bias.axes), bias.axes), union(*matrix))
+    order += union(*matrix)
     return Indexed(Term(Copy(), [bias.arranged(order)]), order)
 
 

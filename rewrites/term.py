@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -50,11 +51,12 @@ class Work:
     """Generated kernels."""
     calls: float = 0
     """Library kernels."""
+    largest: float = 0
+    """Bytes in the largest buffer, if `written` counts several."""
 
     def __add__(self, other: Work) -> Work:
-        return Work(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        *sums, _ = map(operator.add, vars(self).values(), vars(other).values())
+        return Work(*sums, largest=max(x.largest or x.written for x in (self, other)))  # type: ignore[misc]
 
     @property
     def flops(self) -> float:
@@ -70,6 +72,8 @@ class Operator:
     """Runs as a kernel of its own, which Inductor fuses with nothing."""
     fusible: ClassVar[bool] = False
     """Inductor computes it inside the loop of whatever reads it."""
+    reduces: ClassVar[bool] = False
+    """Gives one element for each row of its operand."""
 
     @property
     def name(self) -> str:
@@ -79,6 +83,11 @@ class Operator:
     def is_preferred(self) -> bool:
         """A fused kernel in place of unfused work, which wins a near tie."""
         return False
+
+    @property
+    def shows_strides(self) -> bool:
+        """A node with this among its parts may fail, or give other strides, on other strides."""
+        return not self.runnable
 
     @property
     def is_indirect(self) -> bool:

@@ -62,8 +62,7 @@ class Contract(Labelled):
         groups = plan(left, right, over)
         batch, m, n, k = groups
         lead = [batch] if batch else []
-        a = layout.grouped(a, left, [*lead, m, k], expand=True)
-        b = layout.grouped(b, right, [*lead, k, n], expand=True)
+        a, b = _matrices(a, left, lead, m, k), _matrices(b, right, lead, k, n)
         product = torch.bmm(a, b) if batch else torch.mm(a, b)
         if groups.result == result:
             return product
@@ -82,6 +81,13 @@ class Contract(Labelled):
                 read = term.nbytes + other.term.nbytes
                 work += Work((shape,), read=read, written=x.term.nbytes, calls=1)
         return work + a.relayout([batch, m, k], (1, 2)) + b.relayout([batch, k, n], (1, 2))
+
+
+def _matrices(x: torch.Tensor, axes: Axes, lead: list[Axes], rows: Axes, columns: Axes) -> Any:
+    """A matmul takes either orientation, so a copy never needs to transpose."""
+    if among(leaves(axes)[-1:], rows) and not layout.is_strided(axes, [*lead, rows, columns], [-2]):
+        return layout.grouped(x, axes, [*lead, columns, rows], expand=True).transpose(-2, -1)
+    return layout.grouped(x, axes, [*lead, rows, columns], expand=True)
 
 
 def contract(a: Indexed, b: Indexed, over: Axes) -> Indexed:

@@ -15,6 +15,8 @@ from eqsat_fx.rewrites.sizes import Shape, Size, hint, product, runtime
 from eqsat_fx.rewrites.term import Facts, Operator, Term, Work
 
 aten = torch.ops.aten
+_JUMP = 50
+"""The cost of following one index, in additions."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,13 @@ class Gather(Labelled):
     extents: Shape
     target: Any
     """`index` wraps a negative index, `index_select` rejects it, `_unsafe_index` checks nothing."""
+    is_regular: bool = False
+    """The places are linear in the result's axes, so Inductor reads them as it reads a view."""
+
+    @property
+    def shows_strides(self) -> bool:
+        """With a transposed index the result is transposed too, though a fake tensor's is not."""
+        return self.target is not aten.index_select.default
 
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         require(operands[0].spans(coupled), "the value has only some of the indexed axes")
@@ -45,14 +54,20 @@ class Gather(Labelled):
             return x.index_select(len(before), layout.grouped(indices[0], index_axes[0], [made]))
         dims = [[axis] for axis in made] or [[]]
         places = [layout.grouped(i, on, dims) for i, on in zip(indices, index_axes, strict=True)]
-        return self.target(x, [None] * len(before) + places)
+        return self.target(x, [None] * len(before) + [i.contiguous() for i in places])
 
     def work(self, term: Term) -> Work:
-        x, size = source(term.operands[0]), hint(term.numel)
-        work = Work(operations=size, read=term.nbytes, written=term.nbytes, loops=1)
-        if term.requires_grad:
-            work += Work(operations=8 * size, read=term.nbytes, written=x.nbytes, loops=2)
-        return work
+        return _work(term, 0 if self.is_regular else max(hint(i.numel) for i in term.operands[1:]))
+
+
+def _work(term: Term, jumps: int) -> Work:
+    """Of a gather that loads and checks an index so many times."""
+    x, size = source(term.operands[0]), hint(term.numel)
+    work = Work(operations=size + _JUMP * jumps, read=term.nbytes, written=term.nbytes, loops=1)
+    if term.requires_grad:
+        steps = 8 * size + _JUMP * jumps
+        work += Work(operations=steps, read=term.nbytes, written=x.nbytes, loops=2)
+    return work
 
 
 def _sides(axes: Axes, coupled: Axes) -> tuple[list[Axis], list[Axis]]:
@@ -73,6 +88,7 @@ class TakeAlong(Labelled):
 
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         x, index = operands
+        require(not x.term.requires_grad, "its backward is fast only in the layout as written")
         require(x.spans(coupled), "the value has only some of the indexed axes")
         x = x.resolved(keeping=coupled)
         index = index.broadcast(without(x.axes, coupled))
@@ -87,7 +103,8 @@ class TakeAlong(Labelled):
         dims[dim : dim + 1] = [coupled]
         return layout.grouped(x, axes, dims, expand=True).gather(dim, places)
 
-    work = Gather.work
+    def work(self, term: Term) -> Work:
+        return _work(term, hint(term.numel))
 
 
 @dataclass(frozen=True)
@@ -169,7 +186,6 @@ def _index_select(call: Call, x: Shaped, dim: int, index: Shaped) -> Term:
 @lifts(aten.gather.default)
 def _gather(call: Call, x: Shaped, dim: int, index: Shaped, *, sparse_grad: bool) -> Term:
     require(x.shape and len(x.shape) == len(index.shape) and not sparse_grad, "the call is unusual")
-    require(not x.term.requires_grad, "its backward is fast only in the layout that was written")
     places, dims = index.indexed()
     source_dims = list(dims)
     source_dims[dim] = Axis(x.shape[dim])

@@ -32,7 +32,9 @@ _NAMES = {
 _SLOW = {"exp": 22, "tanh": 70, "erf": 30, "gelu": 36, "sigmoid": 26, "silu": 26, "log": 30}
 _SLOW |= {"elu": 30, "expm1": 30, "sin": 40, "cos": 40, "pow": 2, "div": 3, "sqrt": 4, "rsqrt": 6}
 """The cost of an element, in additions."""
-_CACHE_MISS = 200
+_CACHE_MISS, _UNPACK = 200, 18
+_LARGE = 1 << 18
+"""In a loop over fewer elements, those two are not worth a kernel to avoid."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Pointwise(Labelled):
         if self.name == "detach":
             return Work()
         steps = _SLOW.get(self.name, 1) + _CACHE_MISS * len(scattered_reads(term))
+        steps += _UNPACK * unpacks_mask(term)
         work = Work(operations=hint(term.numel) * steps) + loop(term)
         return (
             work + Work(operations=2 * hint(term.numel)) + loop(term)
@@ -100,7 +103,7 @@ def scattered_reads(term: Term) -> list[int]:
         inlined = [y for y in x.operands if y.numel == x.numel and x.op.fusible and depth]
         return x.op.is_indirect or any(is_gathered(y, depth - 1) for y in inlined)
 
-    if hint(term.numel) < 1 << 18 or not any(map(is_gathered, term.operands)):
+    if hint(term.numel) < _LARGE or not any(map(is_gathered, term.operands)):
         return []
     _, operands, result, _ = term.op.open(term)
     read = [x.resolved() for x in operands]
@@ -108,12 +111,26 @@ def scattered_reads(term: Term) -> list[int]:
     return [i for i, x in enumerate(read) if transposed[i] and is_gathered(x.term)]
 
 
+def unpacks_mask(term: Term) -> bool:
+    """True for a large `where` on a CPU that must widen its mask, which is no test of floats."""
+    if term.op.name != "where" or term.device.type != "cpu" or hint(term.numel) < _LARGE:
+        return False
+    mask = source(term.operands[0])
+    tests_floats = mask.op.fusible and any(x.dtype == torch.float32 for x in mask.operands)
+    return mask.numel != 1 and not tests_floats
+
+
 def loop(term: Term) -> Work:
-    """The traffic of a fusible term. The first in a chain pays for the kernel and its result."""
+    """The traffic of a fusible term. The first in a chain pays for the kernel and its result.
+
+    A term that spreads a reduction over its rows must wait for it, and so begins a chain.
+    """
     sources = [source(x) for x in term.operands]
     fused = [x for x in sources if x.op.fusible and x.operands and x.numel == term.numel]
     read = sum(x.nbytes for x in sources if x not in fused)
-    return Work(read=read) if fused else Work(read=read, written=term.nbytes, loops=1)
+    if fused and not any(x.op.reduces and x.numel != term.numel for x in sources):
+        return Work(read=read)
+    return Work(read=read, written=term.nbytes, loops=1)
 
 
 def arguments(opened: Opened) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -53,6 +53,8 @@ class _Coupling(Labelled):
 
 @dataclass(frozen=True)
 class Reduce(_Coupling):
+    reduces: ClassVar[bool] = True
+
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         x = operands[0].broadcast(coupled).resolved(keeping=coupled)
         # The gradient of `max` goes to the first of several ties, so its order matters.

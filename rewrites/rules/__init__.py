@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from eqsat_fx.rewrites.rule import Rule
 from eqsat_fx.rewrites.rules import (
+    activation,
     algebra,
     attention,
     attention_backward,
@@ -14,6 +15,7 @@ from eqsat_fx.rewrites.rules import (
     fold,
     narrow,
     noop,
+    relative,
     softmax,
     store,
 )
@@ -55,6 +57,8 @@ _MODULES = (
     attention_backward,
     flex,
     algebra,
+    relative,
+    activation,
     narrow,
     fold,
     store,

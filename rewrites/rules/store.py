@@ -2,11 +2,13 @@
 
 import torch
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.indexed import Copy, Indexed, View, inlined_steps, opened
 from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.operators.pointwise import scattered_reads
+from eqsat_fx.rewrites.operators.pointwise import cast, compare, scattered_reads, unpacks_mask
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Example, Family
+from eqsat_fx.rewrites.sizes import hint
 from eqsat_fx.rewrites.term import Term
 
 rule = Family("store", phase="normalise")
@@ -41,3 +43,19 @@ def store_before_transposing(term: Term) -> Term:
         x = f.operands[i].resolved()
         f.operands[i] = Indexed(Term(Copy(), [x.term]), x.axes)
     return f.on(f.operands).arranged(f.result)
+
+
+@rule(
+    named("where"),
+    law="where(m, x, y) = where(stored float(m) != 0, x, y), for a mask that is broadcast",
+    example=Example(lambda x, m: x.masked_fill(m.long() > 0, 2), (64, 64, 64), (64,)),
+    phase="kernels",
+)
+def store_mask_as_float(term: Term) -> Term:
+    known, f = setting.current(), opened(term)
+    require(known.for_inductor and not known.differentiable, "nothing would store it")
+    require(unpacks_mask(term) and term.dtype == torch.float32, "the mask is cheap to read")
+    mask = f.operands[0].resolved()
+    require(8 * hint(mask.term.numel) <= hint(term.numel), "the mask is hardly broadcast")
+    stored = Indexed(Term(Copy(), [cast(mask, term.dtype).arranged(mask.axes)]), mask.axes)
+    return f.on([compare("ne", stored, 0), *f.operands[1:]]).arranged(f.result)

@@ -281,7 +281,7 @@ def attention(d):
     keys = d.one_of(queries, queries, d.size())
     shared = d.broadcastable(batch) if d.chance(0.25) else batch
     k, v = (d.like([*shared, keys, width]) for width in (depth, d.one_of(depth, depth, d.size())))
-    if d.chance(0.1):
+    if d.chance(0.1) and 0 not in batch:  # torch 2.11 divides by the number of heads
         mask = _mask(d, [*batch, queries, keys])
         how = d.one_of(f"attn_mask={mask}", "is_causal=True", "scale=0.3")
         return d.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {how})")
