@@ -225,12 +225,17 @@ def inlined_steps(indices: Term) -> int:
     """The cost of one element of a long integer chain, which Inductor redoes at each read."""
     if indices.dtype != torch.int64:
         return 0
-    chain = [source(indices)]
+    steps = len(inlined(indices))
+    return 4 * steps if steps >= 6 else 0
+
+
+def inlined(value: Term) -> list[Term]:
+    """The nearest of the steps that Inductor takes inside the loop of whatever reads `value`."""
+    chain = [source(value)]
     for term in chain:
         if term.op.fusible and len(chain) < 64:
             chain += [x for x in dict.fromkeys(map(source, term.operands)) if x not in chain]
-    steps = sum(term.op.fusible and bool(term.operands) for term in chain)
-    return 4 * steps if steps >= 6 else 0
+    return [term for term in chain if term.op.fusible and term.operands]
 
 
 def source(term: Term) -> Term:

@@ -11,7 +11,7 @@ from torch._inductor import inductor_prims
 
 from eqsat_fx.rewrites import layout, setting
 from eqsat_fx.rewrites.axes import Axis, extent, fresh, leaves, union
-from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, Opened, source
+from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, Opened, inlined, source
 from eqsat_fx.rewrites.lifting import Call, Shaped, lifts, unchanged
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
 from eqsat_fx.rewrites.refusal import require
@@ -87,6 +87,7 @@ class Pointwise(Labelled):
             return Work()
         steps = _SLOW.get(self.name, 1) + _CACHE_MISS * len(scattered_reads(term))
         steps += _UNPACK * unpacks_mask(term)
+        steps += sum(slow_steps(x) for x in map(source, term.operands) if x.numel != term.numel)
         work = Work(operations=hint(term.numel) * steps) + loop(term)
         return (
             work + Work(operations=2 * hint(term.numel)) + loop(term)
@@ -109,6 +110,15 @@ def scattered_reads(term: Term) -> list[int]:
     read = [x.resolved() for x in operands]
     transposed = [x.spans(result) and x.axes[-1] is not leaves(result)[-1] for x in read]
     return [i for i, x in enumerate(read) if transposed[i] and is_gathered(x.term)]
+
+
+def slow_steps(term: Term) -> int:
+    """The cost of the slow functions that Inductor redoes for each copy of a broadcast element."""
+    if term.device.type != "cpu" or hint(term.numel) < 64:
+        return 0
+    names = [x.op.name for x in inlined(term)]
+    is_stored = "exp" in names or "sigmoid" in names
+    return 0 if is_stored else sum(_SLOW[name] for name in names if _SLOW.get(name, 0) >= 20)
 
 
 def unpacks_mask(term: Term) -> bool:

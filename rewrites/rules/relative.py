@@ -38,9 +38,7 @@ def look_up_offsets(gather: Term) -> Term:
 @rule(
     TakeAlong,
     law="gather(q @ p, f(j - i)) = skew(q @ p[f(the offsets that a block of rows meets)])",
-    example=Example(
-        lambda q, p: (q @ p).gather(1, _buckets(len(q), 7, p.size(1))), (6, 4), (4, 5)
-    ),
+    example=Example(lambda q, p: (q @ p).gather(1, _buckets(len(q), 7, p.size(1))), (6, 4), (4, 5)),
     defines=True,
 )
 def skew_product(gather: Term) -> Term:

@@ -5,13 +5,23 @@ import torch
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.indexed import Copy, Indexed, View, inlined_steps, opened
 from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.operators.pointwise import cast, compare, scattered_reads, unpacks_mask
+from eqsat_fx.rewrites.operators.pointwise import (
+    cast,
+    compare,
+    scattered_reads,
+    slow_steps,
+    unpacks_mask,
+)
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Example, Family
 from eqsat_fx.rewrites.sizes import hint
 from eqsat_fx.rewrites.term import Term
 
 rule = Family("store", phase="normalise")
+
+
+def _stored(x: Indexed) -> Indexed:
+    return Indexed(Term(Copy(), [x.term]), x.axes)
 
 
 @rule(
@@ -40,9 +50,24 @@ def store_before_transposing(term: Term) -> Term:
     require(scattered, "no gather is read across its rows")
     f = opened(term)
     for i in scattered:
-        x = f.operands[i].resolved()
-        f.operands[i] = Indexed(Term(Copy(), [x.term]), x.axes)
+        f.operands[i] = _stored(f.operands[i].resolved())
     return f.on(f.operands).arranged(f.result)
+
+
+@rule(
+    named("add", "sub", "mul", "div"),
+    law="x * broadcast(cos(y)) = x * broadcast(stored cos(y)), and so for other slow functions",
+    example=Example(lambda x, y: x * y.cos(), (8, 16, 16), (16, 16)),
+    phase="kernels",
+)
+def store_slow_operand(term: Term) -> Term:
+    known, f = setting.current(), opened(term)
+    require(known.for_inductor and not known.differentiable, "nothing would store it")
+    read = [x.resolved() for x in f.operands]
+    slow = [x.dtype and x.term.numel != term.numel and slow_steps(x.term) for x in read]
+    require(any(slow), "no slow function is broadcast")
+    operands = [_stored(x) if is_slow else x for x, is_slow in zip(read, slow, strict=True)]
+    return f.on(operands).arranged(f.result)
 
 
 @rule(
@@ -57,5 +82,5 @@ def store_mask_as_float(term: Term) -> Term:
     require(unpacks_mask(term) and term.dtype == torch.float32, "the mask is cheap to read")
     mask = f.operands[0].resolved()
     require(8 * hint(mask.term.numel) <= hint(term.numel), "the mask is hardly broadcast")
-    stored = Indexed(Term(Copy(), [cast(mask, term.dtype).arranged(mask.axes)]), mask.axes)
+    stored = _stored(cast(mask, term.dtype))
     return f.on([compare("ne", stored, 0), *f.operands[1:]]).arranged(f.result)
