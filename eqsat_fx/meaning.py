@@ -13,11 +13,11 @@ from eqsat_fx.rewrites.lifting import LIFTERS, MOVES_DATA, Call, Shaped, unchang
 from eqsat_fx.rewrites.operators.constants import constant
 from eqsat_fx.rewrites.operators.pointwise import is_pointwise, lift_pointwise
 from eqsat_fx.rewrites.refusal import Refusal, require
-from eqsat_fx.rewrites.sizes import normal, product, shape_of
+from eqsat_fx.rewrites.sizes import hint, normal, product, shape_of
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.symbols import Symbols
 from eqsat_fx.tracing import Recorded, Trace, out_of_place
-from eqsat_fx.values import is_plain, tensors_in
+from eqsat_fx.values import is_plain, strides_of, tensors_in
 
 aten = torch.ops.aten
 Meaning = Term | Sequence[Term | None]
@@ -69,6 +69,7 @@ class _Lifter:
         require(lifter and (setting.current().rounding or target in MOVES_DATA), "it is not known")
         assert lifter is not None
         require(not call.kwargs.get("pin_memory"), "it pins memory")
+        require(not _has_false_strides(call), "its strides could not be restored")
         # A symbolic float is an operand, for which only an elementwise operator has a place.
         attributes = [*call.kwargs.values(), *(() if is_pointwise(target) else call.args)]
         require(not any(isinstance(x, torch.SymFloat) for x in attributes), "a float is symbolic")
@@ -108,6 +109,14 @@ class _Lifter:
             require(self.symbols.can_compute(normal(value)), "a size depends on data")
             return normal(value)
         return value
+
+
+def _has_false_strides(call: Recorded) -> bool:
+    """A transposed index gives a transposed result, though a fake tensor says otherwise."""
+    if call.target not in (aten.index.Tensor, aten._unsafe_index.Tensor):
+        return False
+    steps = [[hint(n) for n in strides_of(x) if n != 0] for x in tensors_in(call.args[1])]
+    return any(strides != sorted(strides, reverse=True) for strides in steps)
 
 
 @cache

@@ -15,6 +15,7 @@ UNARY = (
     *("{}.square()", "({}.square() + 1).rsqrt()", "F.softplus({})", "{}.clamp(-0.31, 0.53)"),
     *("{} * 1", "{} + 0", "{} / 1.0", "0 - {}", "1 - {}", "{} * 0", "{} * 2", "{} / 3", "{} + 1"),
     *("F.gelu({}, approximate='tanh')", "F.leaky_relu({} - 0.123, 0.2)", "{}.detach()"),
+    *("1 + {}.tanh()", "{}.tanh() + 2", "1 - {}.tanh()", "1 - {}.tanh() * {{0}}.tanh()"),
 )
 
 
@@ -294,6 +295,26 @@ def attention(d):
     return d.let(f"{p} @ {v}")
 
 
+def relative(d):
+    """Reads a table or a product at a function of `j - i`, or of something else of i and j."""
+    rows, keys, count = d.one_of(d.size(), d.size(), 32), d.size(), d.one_of(3, 5)
+    i = d.let(f"torch.arange({spelled(rows)})[:, None]")
+    j = d.let(f"torch.arange({d.one_of('', '', '-2, -2 + ')}{spelled(keys)})")
+    forms = ["{j} - {i}", "{i} - {j}", "2 * {i} - 2 * {j} + 1", "({j} - {i}).abs()"] * 2
+    forms += ["{i} + {j}", "2 * {j} - {i}", "({j} - {i}) * {i}", "{j} - {i} + ({i} > {j})"]
+    forms += ["({j} - {i}) // 2 - ({i} - {j}).sign()", "({j} - {i}).mT - ({j} - {i}) * 2"]
+    offset = d.rng.choice(forms).format(i=i, j=j)
+    index = d.let(d.one_of(f"({offset} + 2).clamp(0, {count - 1})", f"({offset}) % {count}"))
+    if d.chance(0.4):
+        table = d.like([count, *d.sizes(d.one_of(0, 1, 1))])
+        return d.let(d.one_of(f"{table}[{index}]", f"{table}[{index}.mT - {count}]"))
+    batch, depth = d.sizes(d.one_of(0, 1, 2)), d.size()
+    q, p = d.like([*batch, rows, depth]), d.like([*d.broadcastable(batch), depth, count])
+    product = d.let(d.one_of(f"{q} @ {p}", f"{q} @ {p}", f"({p}.mT @ {q}.mT).mT"))
+    places = f"{index}{d.one_of('', '', '', '.mT')}.expand({spelled([*batch, rows, keys])})"
+    return d.let(f"{product}.gather(-1, {places})")
+
+
 def cast(d):
     x = d.value(0)
     if d.chance(0.4):
@@ -380,7 +401,7 @@ def twice(d):
 
 MOTIFS = (
     *[view, select, split, algebra, attention] * 3,
-    *[unary, binary, project, gather, rows, mutate] * 2,
+    *[unary, binary, project, gather, rows, mutate, relative] * 2,
     *(join, softmax, cast, integers, convolution, peek, twice),
 )
 
