@@ -61,10 +61,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         operands = term.operands
         if isinstance(term.op, Verbatim):
             written.setdefault(term.eclass.number, len(terms))
-            is_lifted = term.op.parts or term.definition is not term
-            # A call of the fused kernel is lifted with the masks that it only implies.
-            parts = [x for x in term.op.parts if not x.op.runnable] or term.op.parts
-            total = FLOOR + sum(map(cost, parts if is_lifted else [term]))
+            total = FLOOR + sum(map(cost, term.op.priced_as(term)))
             label = term.op.node.name
         elif not term.op.runnable or (term in egraph.retired and not term.is_batched):
             # A batch's operand may have other members than the view that its reader absorbed.

@@ -17,11 +17,12 @@ from eqsat_fx.values import SYMBOLIC, value_key, value_of
 aten = torch.ops.aten
 EMITTED = "eqsat_emitted"
 """In the `meta` of a subgraph of our own making, which must stay as it is."""
-_INHERITED = (
+INHERITED = (
     *("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom", "from_node"),
     *("partitioner_tag", "recompute", "ac_graph_id", "seq_nr"),
     *("fwd_nn_module_stack", "fwd_source_fn_stack"),
 )
+"""What a new node takes from the `meta` of the node that it is made for."""
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
@@ -107,12 +108,13 @@ class Emitter:
     def _call(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
         node = self.graph.call_function(target, tuple(args), dict(kwargs))
         node.meta.update(
-            {key: self.origin.meta[key] for key in _INHERITED if key in self.origin.meta}
+            {key: self.origin.meta[key] for key in INHERITED if key in self.origin.meta}
         )
         node.meta[self.key] = value
         self._results.append(node)
         if isinstance(target, internals.OpOverload):
-            node.meta["original_aten"] = target
+            alike = self.origin.meta if target is self.origin.target else {}
+            node.meta["original_aten"] = alike.get("original_aten", target)
         return node
 
     def _argument(self, value: Any, nodes: dict[Any, Any]) -> Any:

@@ -45,6 +45,12 @@ class Verbatim(Operator):
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.known
 
+    def priced_as(self, term: Term) -> list[Term]:
+        if not self.parts and term.definition is term:
+            return [term]
+        # A call of the fused kernel is lifted with the masks that it only implies.
+        return [x for x in self.parts if not x.op.runnable] or self.parts
+
     def work(self, term: Term) -> Work:
         if not self.node.op.startswith("call") or self.node.target is operator.getitem:
             return Work()

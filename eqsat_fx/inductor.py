@@ -13,7 +13,9 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from eqsat_fx import internals
+from eqsat_fx.barriers import add_barriers
 from eqsat_fx.decompositions import shielded
+from eqsat_fx.values import tensors_in, value_of
 
 _REPLACED_PATTERNS = (
     *("_sfdp_pattern", "mul_softmax_pattern", "div_softmax_pattern"),
@@ -21,6 +23,8 @@ _REPLACED_PATTERNS = (
     *("pointless_convert", "pointless_cumsum_replacement"),
 )
 """Inductor's patterns that miscompile near misses of our rules. Its other patterns still run."""
+_PADDING_PATTERNS = ("mm_pattern", "bmm_pattern", "addmm_pattern")
+"""They pad for a GPU alone, yet merely trying them can put a guard on a size."""
 
 
 class Pass(CustomGraphPass):
@@ -80,7 +84,8 @@ def compile_graph(
 ) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    hooks = {"pre_grad_custom_pass": forward, "joint_custom_pre_pass": joint}
+    guarded = _after(joint, Pass(add_barriers, joint.identity))
+    hooks = {"pre_grad_custom_pass": forward, "joint_custom_pre_pass": guarded}
     if patches.get("pattern_matcher", config.pattern_matcher):
         hooks["joint_custom_post_pass"] = Pass(_sound_joint_patterns, joint.identity)
         hooks["post_grad_custom_pre_pass"] = Pass(_sound_post_grad_patterns, joint.identity)
@@ -119,24 +124,26 @@ def _sound_post_grad_patterns(graph: fx.Graph) -> None:
 
 def _apply_sound(passes: Sequence[Any], graph: fx.Graph) -> None:
     """Runs copies of Inductor's pattern passes, so that other compiles keep the originals."""
+    on_cpu = all(x.is_cpu for node in graph.nodes for x in tensors_in(value_of(node)))
+    unwanted = _REPLACED_PATTERNS + _PADDING_PATTERNS * on_cpu
     for original in passes:
         sound = copy.copy(original)
         sound.patterns = defaultdict(list)
         for key, entries in original.patterns.items():
-            sound.patterns[key] = [entry for entry in entries if not _is_replaced(entry)]
+            sound.patterns[key] = [x for x in entries if not _name(x).startswith(unwanted)]
         sound.apply(graph)
 
 
-def _is_replaced(entry: Any) -> bool:
+def _name(entry: Any) -> str:
     """A pattern is known by its handler, or by the function that it was traced from."""
     function = getattr(entry, "handler", None)
     if function is None and inspect.isfunction(entry.extra_check):
         function = inspect.getclosurevars(entry.extra_check).nonlocals.get("search_fn")
-    return getattr(function, "__name__", "").startswith(_REPLACED_PATTERNS)
+    return getattr(function, "__name__", "")
 
 
 def _after(theirs: Any, ours: Pass) -> Pass:
-    """One pass that runs the user's own, if any, and then ours."""
+    """One pass that runs `theirs`, which may be none or several, and then `ours`."""
     given = theirs if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
     passes = [*given, ours]
     identities = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in passes]

@@ -210,9 +210,7 @@ def _allocates(node: fx.Node) -> bool:
 
 def _amounts(term: Term, freezing: bool) -> tuple[float, float, float]:
     """Kernels, FLOPs and bytes. A node as written counts as the terms that it is priced as."""
-    parts = [term]
-    if isinstance(term.op, Verbatim) and (term.op.parts or term.definition is not term):
-        parts = [x for x in term.op.parts if not x.op.runnable] or term.op.parts
+    parts = term.op.priced_as(term) if isinstance(term.op, Verbatim) else [term]
     works = [x.op.work(x) for x in parts if not (freezing and x.facts.frozen)]
     return (
         sum(work.loops + work.calls for work in works),

@@ -209,7 +209,12 @@ X = torch.randn(2, 32)
     [
         (lambda: optimize("model.pt2", (X,)), TypeError, "not str"),
         (lambda: optimize(Chain, (X,)), TypeError, "not the class Chain"),
-        (lambda: optimize(torch.jit.script(nn.ReLU()), (X,)), TypeError, "TorchScript"),
+        pytest.param(
+            lambda: optimize(torch.jit.script(nn.ReLU()), (X,)),
+            TypeError,
+            "TorchScript",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch dropped it"),
+        ),
         (lambda: optimize(Chain()), ValueError, "example_inputs is needed"),
         (lambda: optimize(Chain(), {"x": X}), TypeError, "example_kwargs"),
         (lambda: optimize(Chain(), X, joint=True, freeze=True), ValueError, "pass one"),

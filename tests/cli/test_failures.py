@@ -72,7 +72,11 @@ def one_line(result):
         (lambda: good()[:-200], "cut short"),
         (with_a_flipped_bit, "damaged"),
         (lambda: saved(torch.save, nn.Linear(2, 2).state_dict()), "state dict"),
-        (lambda: saved(torch.jit.save, torch.jit.script(nn.ReLU())), "TorchScript"),
+        pytest.param(
+            lambda: saved(torch.jit.save, torch.jit.script(nn.ReLU())),
+            "TorchScript",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch dropped it"),
+        ),
         (lambda: b"\x08\x0a\x12\x07pytorch\x1a\x062.13.0", "ONNX"),
         (lambda: b'\x30\0\0\0\0\0\0\0{"w":{}}', "safetensors"),
         (lambda: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils import checkpoint
 
 from tests.oracle import differences
-from tests.rebuilt import FUSED, Rebuilt
+from tests.rebuilt import FUSED, Rebuilt, operators
 from tests.setups.checking import NewReports, attend, block, block_inputs, check
 from tests.soundness.costs import random_costs
 
@@ -29,7 +29,7 @@ def test_dynamic_sizes_need_one_compile(grad):
         for length in (9, 5, 32, 70):
             case = lambda length=length: (causal, block_inputs(length))  # noqa: E731
             assert not differences(case, lambda _: compiled, grad)
-    assert rebuilt.compiles == 1 and rebuilt.operators[FUSED] == 1
+    assert rebuilt.compiles == 1 and operators(rebuilt.graphs[0])[FUSED] == 1
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)

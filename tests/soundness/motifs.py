@@ -307,7 +307,7 @@ def relative(d):
     index = d.let(d.one_of(f"({offset} + 2).clamp(0, {count - 1})", f"({offset}) % {count}"))
     if d.chance(0.4):
         table = d.like([count, *d.sizes(d.one_of(0, 1, 1))])
-        return d.let(d.one_of(f"{table}[{index}]", f"{table}[{index}.mT - {count}]"))
+        return d.let(d.one_of(f"{table}[{index}]", f"{table}[{index}.mT.contiguous() - {count}]"))
     batch, depth = d.sizes(d.one_of(0, 1, 2)), d.size()
     q, p = d.like([*batch, rows, depth]), d.like([*d.broadcastable(batch), depth, count])
     product = d.let(d.one_of(f"{q} @ {p}", f"{q} @ {p}", f"({p}.mT @ {q}.mT).mT"))

@@ -63,6 +63,7 @@ CASES = {
         (7, 2),
         (7, 2),
     ),
+    "transposed index": (lambda x: x[(torch.arange(12).view(3, 4) % 5).T], (5,)),
     "division by a zero that is never gathered": (skipped_zero, (3, 2)),
 }
 
