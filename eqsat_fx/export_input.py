@@ -157,6 +157,6 @@ def _leaves(program: ExportedProgram, examples: Examples | None) -> Sequence[Any
 def _call_graph(program: ExportedProgram) -> list[Any]:
     """The root's calling convention. Rewrites cross submodules, so that theirs no longer hold."""
     return [
-        copy.deepcopy(entry) if not entry.fqn else replace(entry, signature=None)
+        replace(entry, signature=None if entry.fqn else copy.copy(entry.signature))
         for entry in program.module_call_graph
     ]

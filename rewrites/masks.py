@@ -97,7 +97,7 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     if healthy or masking.mask is None:
         return masking
 
-    training, device = _is_training(whole), whole.q.term.device
+    training, device = is_training(whole), whole.q.term.device
     kernel_resolution = torch.finfo(torch.promote_types(whole.q.dtype, torch.float32)).eps
     rounds_alike = device.type == "cpu" and recipe.resolution <= kernel_resolution
     ambiguous = not exact_fill and (training or not rounds_alike or recipe.fill > -1e8)
@@ -163,7 +163,7 @@ def _any(flags: Indexed, over: Axes) -> Indexed:
     return reduce("any", flags, over) if over else flags
 
 
-def _is_training(parts: Parts) -> bool:
+def is_training(parts: Parts) -> bool:
     return setting.current().has_backward or any(x.term.requires_grad for x in parts.operands)
 
 

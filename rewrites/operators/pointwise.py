@@ -104,7 +104,7 @@ def scattered_reads(term: Term) -> list[int]:
         inlined = [y for y in x.operands if y.numel == x.numel and x.op.fusible and depth]
         return x.op.is_indirect or any(is_gathered(y, depth - 1) for y in inlined)
 
-    if hint(term.numel) < _LARGE or not any(map(is_gathered, term.operands)):
+    if hint(term.numel) < _LARGE or len(term.operands) < 2:
         return []
     _, operands, result, _ = term.op.open(term)
     read = [x.resolved() for x in operands]
@@ -243,6 +243,11 @@ _LOGICAL = {
 }
 
 
+_FALSE_STRIDES = {"copysign", "heaviside", "ldexp", "logaddexp", "logaddexp2", "xlogy"}
+_FALSE_STRIDES |= {"logit_backward", "special_xlog1py"}
+"""On transposed operands, a fake tensor gets other strides from these than a real one does."""
+
+
 def _as_written(call: Call, target: Any, given: Sequence[Any], **keywords: Any) -> Term:
     require(
         not any(isinstance(x, Shaped | list) for x in keywords.values()), "a keyword is a tensor"
@@ -263,6 +268,9 @@ def lift_pointwise(call: Call, *values: Any, **keywords: Any) -> Term:
     target = _CANONICAL.get(call.target, call.target)
     if call.dtype == torch.bool:
         target = _LOGICAL.get(target, target)
+    floors = keywords.get("rounding_mode") == "floor" and call.dtype.is_floating_point
+    uncertain = floors or target.overloadpacket.__name__ in _FALSE_STRIDES
+    require(not uncertain, "the strides of its result could not be foreseen")
     if "rounding_mode" in keywords and keywords["rounding_mode"] is None:
         target, keywords = aten.div.Tensor, {}
     return _as_written(call, target, values, **keywords)

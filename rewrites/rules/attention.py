@@ -16,7 +16,7 @@ from eqsat_fx.rewrites.axes import among, leaves, same_set, without
 from eqsat_fx.rewrites.indexed import Indexed, Opened, opened, source
 from eqsat_fx.rewrites.kernel_calls import kernel_calls
 from eqsat_fx.rewrites.language import EClass, member, named, operand, tagged
-from eqsat_fx.rewrites.masks import stored
+from eqsat_fx.rewrites.masks import is_training, stored
 from eqsat_fx.rewrites.operators.attention import (
     MODERATE,
     Attention,
@@ -36,15 +36,17 @@ from eqsat_fx.rewrites.operators.pointwise import (
     div,
     mul,
     negation,
+    pointwise,
     where,
 )
-from eqsat_fx.rewrites.ranges import bounds
+from eqsat_fx.rewrites.ranges import ABSORBING, bounds
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.term import Term
 
 rule = Family("attention", phase="recognise")
 feeds_softmax = egglog.relation("feeds_softmax", EClass, egg_fn="feeds_softmax")
+_FLOORS = ("maximum", "clamp_min", "clamp")
 QKV = (2, 5, 4), (2, 6, 4), (2, 6, 4)
 
 
@@ -54,7 +56,7 @@ def _feeds_softmax() -> Iterator[Any]:
     result, x = egglog.vars_("result x", EClass)
     for name in ("softmax", "safe_softmax"):
         yield egglog.rule(tagged(n, egglog.String(name)), operand(n, i, x)).then(feeds_softmax(x))
-    for name in ("add", "sub", "mul", "div", "neg", "where", "cast", "tanh"):
+    for name in ("add", "sub", "mul", "div", "neg", "where", "cast", "tanh", *_FLOORS):
         facts = feeds_softmax(result), member(n, result), tagged(n, egglog.String(name))
         yield egglog.rule(*facts, operand(n, i, x)).then(feeds_softmax(x))
 
@@ -178,6 +180,27 @@ def fill_scores(term: Term, scores: Term) -> Term:
         fill=max(parts.recipe.fill, bounds(fill).high),
     )
     return _scores(parts, f, term.dtype)
+
+
+@rule(
+    named(*_FLOORS).using(Scores).given(feeds_softmax),
+    law="max(scores(q, k, bias), c) = scores(q, k, max(bias, c)), if c absorbs any score",
+    example=Example(
+        lambda q, k, v, b: (q @ k.mT + b).clamp_min(-1e35).softmax(-1) @ v, *QKV, (5, 6)
+    ),
+)
+def floor_scores(term: Term, scores: Term) -> Term:
+    f, parts, place, (floor, *ceiling) = step(term, scores)
+    least = number(floor)
+    require(place == 0 or term.op.name == "maximum", "the scores are the bound")
+    require(least is not None and least <= ABSORBING, "a score may be clamped")
+    require(ceiling in ([], [None]) and not term.op.keywords, "a score may be clamped")
+    require(not is_training(parts), "a clamped score has no gradient")
+    require(scores.dtype == term.dtype, "the floor promotes")
+    bias = pointwise(torch.ops.aten.maximum.default, parts.bias, _tensor(least, term))
+    fill = max(parts.recipe.fill, bounds(_tensor(least, term)).high)
+    changed = parts.but(bias=bias, fill=fill) if parts.is_biased else parts
+    return _scores(changed, f, term.dtype)
 
 
 @rule(

@@ -1,6 +1,7 @@
 """Random programs against eager: `python -m tests.soundness.fuzz --count 10000`."""
 
 import argparse
+import gc
 import random
 import sys
 import time
@@ -176,11 +177,12 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
-    parser.add_argument("--compiled", type=float, default=0.1, help="share run by torch.compile")
+    parser.add_argument("--compiled", type=float, default=0.05, help="share run by torch.compile")
     parser.add_argument("--shrink", type=int, default=60, help="attempts to shrink a failure")
     given = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    gc.freeze()  # or each collection walks all of torch
     verdicts, rules, deadline = Counter(), Counter(), time.monotonic() + given.seconds
     for seed in range(given.seed, given.seed + given.count):
         rng = random.Random(seed)
@@ -190,6 +192,8 @@ def main():
         rules.update({rule for x in reports for rewrite in x.rewrites for rule in rewrite.rules})
         if verdict == "wrong":
             print(f"\nseed {seed}: {faults}\n{shrunk(case, given.shrink)}", flush=True)
+        if seed % 1000 == 999:
+            print(f"up to seed {seed}: {dict(verdicts)}", flush=True)
         if time.monotonic() > deadline:
             break
     print(f"\nseeds {given.seed} to {seed}: {dict(verdicts)}")

@@ -255,7 +255,9 @@ def _mask(d, shape):
 
 def _adjusted_scores(d, s):
     fill = d.one_of("-inf", "-inf", "-1e9", "-1e4", f"torch.finfo({d.dtype}).min", "0.0", "-3.0")
-    match d.one_of("scale", "scale", "bias", "fill", "fill", "added mask", "cap", "tensor"):
+    match d.one_of(
+        "scale", "scale", "bias", "fill", "fill", "added mask", "cap", "tensor", "floor"
+    ):
         case "scale":
             return d.let(f"{s} {d.one_of('* 0.5', '/ 3', '* -0.5', '* 2', '* 0')}")
         case "bias":
@@ -271,6 +273,9 @@ def _adjusted_scores(d, s):
             mask = _mask(d, s.shape)
             zeros = f"torch.zeros({spelled(mask.shape)}, dtype={d.dtype})"
             return d.let(f"{s} + {zeros}.masked_fill(~{mask}, {fill})")
+        case "floor":
+            floor = d.one_of(*[f"torch.finfo({d.dtype}).min"] * 3, "-1e9", "-0.5")
+            return d.let(f"{s}.{d.one_of('clamp', 'clamp_min')}({floor})")
         case "cap":
             return d.let(f"({s} / 5).tanh() * 5")
     return d.let(f"{s} * {d.like(d.broadcastable(s.shape))}")
