@@ -1,5 +1,6 @@
 """One contraction for mm, bmm, addmm, linear, einsum and their kin."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -83,7 +84,7 @@ class Contract(Labelled):
         return work + a.relayout([batch, m, k], (1, 2)) + b.relayout([batch, k, n], (1, 2))
 
 
-def _matrices(x: torch.Tensor, axes: Axes, lead: list[Axes], rows: Axes, columns: Axes) -> Any:
+def _matrices(x: torch.Tensor, axes: Axes, lead: Sequence[Axes], rows: Axes, columns: Axes) -> Any:
     """A matmul takes either orientation, so a copy never needs to transpose."""
     if among(leaves(axes)[-1:], rows) and not layout.is_strided(axes, [*lead, rows, columns], [-2]):
         return layout.grouped(x, axes, [*lead, columns, rows], expand=True).transpose(-2, -1)

@@ -23,7 +23,7 @@ def _buckets(rows: int, keys: int, count: int) -> torch.Tensor:
 @rule(
     Gather,
     law="table[f(j - i)] = windows of table[f(each offset)]",
-    example=Example(lambda x, t: x + t[_buckets(*x.shape[:2], len(t))], (6, 7, 3), (5, 3)),
+    example=Example(lambda x, t: x + t[_buckets(len(x), x.size(1), len(t))], (6, 7, 3), (5, 3)),
     keeps_gradients=False,  # before autograd, nothing can make Inductor store the short vector
     defines=True,
 )
