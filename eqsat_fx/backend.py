@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
+# A graph from the cache may call the operators that these two register.
+import eqsat_fx.kernels
+import eqsat_fx.rewrites.operators  # noqa: F401
 from eqsat_fx import inductor, internals
 from eqsat_fx.emit import EMITTED
 from eqsat_fx.options import NAMES, Options
-from eqsat_fx.pipeline import Job, attempt
 from eqsat_fx.report import Report
-from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.values import tensors_in, value_of
 
 _REPORTS: deque[Report] = deque(maxlen=1000)
@@ -76,7 +77,7 @@ class Compilation:
         # The bodies of higher-order operators come here too, but not their grad mode.
         if self.training and graph.owning_module is self.module:
             with internals.autocast_as(self.autocast):
-                self._optimize(Job(self.module, "forward"))
+                self._optimize(self.module, "forward")
 
     def joint_stage(self, graph: fx.Graph) -> None:
         self.reached_joint_stage = True
@@ -84,32 +85,35 @@ class Compilation:
             return  # it may be a pointwise body, such as flex_attention's, which takes no reshape
         inputs = graph.find_nodes(op="placeholder")
         if any(node.name.startswith("tangents") for node in inputs):
-            self._optimize(Job(inductor.owner(graph), "joint"))
+            self._optimize(inductor.owner(graph), "joint")
         else:
             count = internals.frozen_input_count() if inductor.is_outermost(graph) else 0
-            self._optimize(
-                Job(inductor.owner(graph), "inference", frozen=[x.name for x in inputs[:count]])
-            )
+            self._optimize(inductor.owner(graph), "inference", [x.name for x in inputs[:count]])
 
-    def _optimize(self, job: Job) -> None:
-        if EMITTED in job.module.meta:
+    def _optimize(self, module: fx.GraphModule, stage: Any, frozen: Sequence[str] = ()) -> None:
+        from eqsat_fx.pipeline import Job, attempt  # slow to import, and idle on a cache hit
+
+        if EMITTED in module.meta:
             return
         if self.failed:
             return  # one warning for one compile
-        graph, report = attempt(replace(job, for_inductor=True, portable=False), self.options)
+        job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen)
+        graph, report = attempt(job, self.options)
         _REPORTS.append(report)
         if graph is not None and report.rewrites:
-            job.module.graph = graph
+            module.graph = graph
         self.failed = report.failed
 
 
 def _identity(options: Options) -> str | None:
     """Keys Inductor's caches. None, which turns them off, if the result depends on users' code."""
-    rules = options.selected()
-    if callable(options.cost) or any(rule not in RULES for rule in rules):
-        return None
-    values = replace(options, rules=tuple(rule.name for rule in rules), skip=())
-    return f"{_source_digest()} {values}"
+    if options.picks_rules:
+        from eqsat_fx.rewrites.rules import RULES
+
+        if any(rule not in RULES for rule in options.selected()):
+            return None
+        options = replace(options, rules=tuple(rule.name for rule in options.selected()), skip=())
+    return None if callable(options.cost) else f"{_source_digest()} {options}"
 
 
 @cache

@@ -26,8 +26,10 @@ def _class_names(kind: type) -> list[str]:
 
 
 class EGraph:
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self.rules = rules
+    def __init__(self, rules: Sequence[Rule], *, differentiable: bool = False) -> None:
+        self.rules = [rule for rule in rules if rule.keeps_gradients or not differentiable]
+        # Both stages declare the same rules to egglog, so that only the first pays for it.
+        self._declared = [rule if rule in self.rules else None for rule in rules]
         self.terms: list[Term] = []
         self.origins: list[fx.Node] = []
         """For each term, the node of the program that it was made for."""
@@ -101,7 +103,11 @@ class EGraph:
         for _, a, b, *_ in (row for row in rows if row[0] == MERGED):
             self._merge(self.terms[a], self.terms[b])
         rows = sorted((row for row in rows if row[0] != MERGED), key=lambda row: (row[1], row))
-        matches = [(self.rules[r], tuple(self.terms[n] for n in row if n >= 0)) for r, *row in rows]
+        matches = [
+            (rule, tuple(self.terms[n] for n in row if n >= 0))
+            for number, *row in rows
+            if (rule := self._declared[number])
+        ]
         for term in dict.fromkeys(term for _, terms in matches for term in terms):
             self._retire_if_duplicate(term)
         return [(rule, terms) for rule, terms in matches if self.retired.isdisjoint(terms)]

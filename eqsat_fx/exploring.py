@@ -18,9 +18,8 @@ from eqsat_fx.encode import Verbatim
 from eqsat_fx.explaining import prepared_call
 from eqsat_fx.options import Options
 from eqsat_fx.pipeline import Engine
-from eqsat_fx.report import NEGLIGIBLE, duration
+from eqsat_fx.report import NEGLIGIBLE, Iteration, duration
 from eqsat_fx.rewrites.term import Term
-from eqsat_fx.saturate import Iteration
 from eqsat_fx.values import value_of
 
 MAX_DRAWN = 60

@@ -1,13 +1,18 @@
-"""The options that the backend, `optimize` and the command line share."""
+"""The options that the backend, `optimize` and the command line share.
+
+The rules are imported only when asked for: a compile that hits the cache has no use for egglog.
+"""
+
+from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from eqsat_fx.extract.cost import Operation
-from eqsat_fx.rewrites.rule import Rule
-from eqsat_fx.rewrites.rules import RULES
+if TYPE_CHECKING:
+    from eqsat_fx.extract.cost import Operation
+    from eqsat_fx.rewrites.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Options:
     strict: bool = False
 
     @staticmethod
-    def of(given: Mapping[str, Any], other_names: Iterable[str] = ()) -> "Options":
+    def of(given: Mapping[str, Any], other_names: Iterable[str] = ()) -> Options:
         """Checks names and values. `other_names` are also worth suggesting for a misspelt one."""
         for name in given:
             if name not in NAMES:
@@ -44,19 +49,23 @@ class Options:
         for name in ("verify", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        self.selected()
+        if self.picks_rules:
+            self.selected()
 
-    def selected(self, *, differentiable: bool = False) -> list[Rule]:
+    @property
+    def picks_rules(self) -> bool:
+        return self.rules is not None or self.skip != ()
+
+    def selected(self) -> list[Rule]:
         """The rules to run, in the catalogue's order."""
+        from eqsat_fx.rewrites.rules import RULES
+
         wanted = RULES if self.rules is None else _expand(self.rules, "rules")
         skipped = _expand(self.skip, "skip")
         return [
             rule
             for rule in dict.fromkeys([*RULES, *wanted])
-            if rule in wanted
-            and rule not in skipped
-            and (rule.exact or self.numerics != "exact")
-            and (rule.keeps_gradients or not differentiable)
+            if rule in wanted and rule not in skipped and (rule.exact or self.numerics != "exact")
         ]
 
 
@@ -64,6 +73,8 @@ NAMES = [field.name for field in fields(Options)]
 
 
 def _expand(names: Any, option: str) -> list[Rule]:
+    from eqsat_fx.rewrites.rules import RULES, Rule
+
     names = [names] if isinstance(names, str | Rule) else names
     if not isinstance(names, Collection) or not all(isinstance(x, str | Rule) for x in names):
         raise ValueError(f"{option} must be a list of rules or of their names, not {names!r}")

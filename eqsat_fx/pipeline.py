@@ -67,8 +67,8 @@ class Engine:
         drop_dtype_checks(self.graph)
         with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
             self.regions = find_regions(self.graph)
-        rules = options.selected(differentiable=job.stage == "forward")
-        self.egraph = EGraph([each for rule in rules for each in (rule, *rule.variants)])
+        rules = [each for rule in options.selected() for each in (rule, *rule.variants)]
+        self.egraph = EGraph(rules, differentiable=job.stage == "forward")
         self.saturation = Saturation(self.egraph, options.node_limit, self.deadline)
 
     def close(self) -> None:

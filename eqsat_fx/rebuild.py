@@ -269,6 +269,12 @@ def _shows(argument: fx.Node, given: Any, result: Any) -> bool:
     old = value_of(argument)
     if is_plain(old) and strides_of(old) != strides_of(given):
         return True
+    if (
+        is_plain(old)
+        and setting.current().differentiable
+        and old.requires_grad > given.requires_grad
+    ):
+        return True
     return not set(storages(old)).isdisjoint(storages(result))
 
 

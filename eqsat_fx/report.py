@@ -7,12 +7,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from eqsat_fx.saturate import Iteration
-
 MAX_LINES = 12
 """The most kinds of rewrite that `str(report)` lists."""
 NEGLIGIBLE = 1e-7
 """Seconds."""
+
+
+class Iteration(NamedTuple):
+    phase: str
+    matches: int
+    enodes: int
 
 
 @dataclass(frozen=True, slots=True)

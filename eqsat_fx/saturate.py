@@ -3,22 +3,17 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx
 
 from eqsat_fx.egraph import EGraph, Step
+from eqsat_fx.report import Iteration
 from eqsat_fx.rewrites.operators.slices import Concat
 from eqsat_fx.rewrites.refusal import Refusal
 from eqsat_fx.rewrites.rule import Rule
 from eqsat_fx.rewrites.rules import SCHEDULE, Phase
 from eqsat_fx.rewrites.term import Term
-
-
-class Iteration(NamedTuple):
-    phase: str
-    matches: int
-    enodes: int
 
 
 class Saturation:

@@ -22,7 +22,9 @@ out = torch.compile(attention, backend="eqsat", options={"strict": True})(*args)
 out.sum().backward()
 torch.testing.assert_close(out, attention(*args))
 import eqsat_fx
-print([report.cached for report in eqsat_fx.reports()])
+print([report.cached for report in eqsat_fx.reports()], "egglog" in sys.modules)
+assert torch.ops.eqsat.masked_rows and torch.ops.eqsat.blocked_attention_backward
+assert torch.ops.eqsat.opaque_copy and torch.ops.eqsat_fx.matmul_epilogue
 """
 
 
@@ -58,7 +60,7 @@ def test_needs_no_import_traces_once_and_hits_the_cache_in_a_second_process(tmp_
         )
         for _ in range(2)
     ]
-    assert [run.stdout.strip() for run in runs] == ["[False, False]", "[True]"]
+    assert [run.stdout.strip() for run in runs] == ["[False, False] True", "[True] False"]
     assert runs[0].stderr.count("torchdynamo start tracing") == 1
     assert runs[0].stderr.count("===== Joint graph") == 1
 

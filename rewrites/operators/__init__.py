@@ -2,10 +2,13 @@
 
 from eqsat_fx.rewrites.operators import (  # noqa: F401
     attention,
+    blocked_backward,
     constants,
     contraction,
     convolution,
+    flex,
     gather,
+    masked_rows,
     pointwise,
     reductions,
     slices,

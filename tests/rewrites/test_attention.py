@@ -396,3 +396,16 @@ def test_learned_bias_gets_its_gradient_in_blocks(mask, bias_shape, monkeypatch)
     wrap = Rebuilt(cost=lambda operation: float(operation.name == "contract"))
     assert differences(make, wrap, True) == []
     assert (wrap.operators[FUSED], wrap.operators["blocked_attention_backward"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("floor", "training", "calls"), [(-3e38, False, 1), (-3e38, True, 0), (-0.5, False, 0)]
+)
+def test_only_a_floor_that_no_score_reaches_is_fused(floor, training, calls):
+    def fn(q, k, v, keep):
+        scores = q @ k.mT + torch.where(keep, 0, -torch.inf)
+        return torch.max(scores, torch.tensor(floor)).softmax(-1) @ v
+
+    wrap = Rebuilt()
+    assert differences(lambda: (fn, (*qkv(), left_padding())), wrap, training) == []
+    assert wrap.operators[FUSED] == calls

@@ -1,8 +1,11 @@
 """Whatever fails inside the optimizer, the model runs, and the user gets one clear warning."""
 
 import itertools
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import highspy
 import pytest
@@ -95,6 +98,35 @@ def test_explosive_rule_is_stopped_by_a_budget(budget):
     assert len(warnings_of_a_training_step(rules=[explosive], **budget)) <= 1
     assert {report.stopped_by for report in reports} == set(budget)
     assert all(report.enodes < budget.get("node_limit", 500_000) + 100 for report in reports)
+
+
+CAPPED = """
+import resource, torch
+from tests.setups import test_faults as faults
+with open("/proc/self/statm") as sizes:
+    data = int(sizes.read().split()[5]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_DATA, (data + 2**30,) * 2)
+faults.warnings_of_a_training_step(rules=[faults.explosive], node_limit=20_000)
+graph = torch.fx.Graph()
+x = graph.placeholder("x")
+for _ in range(faults.pipeline.MAX_GRAPH_NODES):
+    x = graph.call_function(torch.neg, (x,))
+graph.output(x)
+module = torch.fx.GraphModule({}, torch.fx.Graph())
+module._graph = graph  # with no source generated for it
+job = faults.pipeline.Job(module, "inference")
+print(faults.pipeline.attempt(job, faults.Options())[1].declined)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_explosive_rule_and_huge_graph_fit_a_cap_on_memory_and_time():
+    root = Path(__file__).parents[2]
+    run = subprocess.run(
+        [sys.executable, "-c", CAPPED], cwd=root, capture_output=True, text=True, timeout=300
+    )
+    assert run.returncode == 0, run.stderr
+    assert "the limit is 200,000" in run.stdout
 
 
 def test_graph_past_the_limit_is_declined_before_any_work(monkeypatch):

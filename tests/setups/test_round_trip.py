@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from eqsat_fx import backend
 from eqsat_fx.pipeline import attempt
 from tests.rebuilt import Rebuilt
 
@@ -62,7 +61,7 @@ def test_both_stages_keep_nodes_order_and_meta(name, monkeypatch):
         stages.append(job.stage)
         return graph, report
 
-    monkeypatch.setattr(backend, "attempt", compared)
+    monkeypatch.setattr("eqsat_fx.pipeline.attempt", compared)
     compiled = Rebuilt(rules=[], dynamic=name == "symbolic sizes")(PROGRAMS[name])
     compiled(torch.randn(4, 6, requires_grad=True), torch.randn(4, 6))
     assert stages == ["forward", "joint"]

@@ -63,6 +63,11 @@ CASES = {
         (7, 2),
         (7, 2),
     ),
+    "piece that needs a gradient only through its neighbour": (
+        lambda x, y: (-torch.stack([x, y.detach() + 1]).unbind()[1],),
+        (3, 4),
+        (3, 4),
+    ),
     "transposed index": (lambda x: x[(torch.arange(12).view(3, 4) % 5).T], (5,)),
     "division by a zero that is never gathered": (skipped_zero, (3, 2)),
 }

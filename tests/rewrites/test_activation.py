@@ -1,0 +1,32 @@
+"""The tanh form of GELU, however it is spelled, runs on a sigmoid."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.oracle import differences
+from tests.rebuilt import Rebuilt
+
+
+def tanhs(fn, training, dtype=torch.float32):
+    def make():
+        x = torch.randn(256, 256, dtype=dtype)
+        x[0, :4] = torch.tensor([torch.inf, -torch.inf, torch.nan, -200])
+        return fn, (x.requires_grad_(),)
+
+    wrap = Rebuilt()
+    assert differences(make, wrap, training) == []
+    return wrap.operators["tanh"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "fn", [lambda x: F.gelu(x, approximate="tanh"), lambda x: 0.5 * x * (x.tanh() + 1.0)]
+)
+def test_no_tanh_is_left(fn, training):
+    assert tanhs(fn, training) == 0
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.tanh() + 2, lambda x: 1 - x.tanh() * x.sin().tanh()])
+def test_near_miss_keeps_its_tanh(fn):
+    assert tanhs(fn, False) > 0

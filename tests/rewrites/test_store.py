@@ -1,0 +1,31 @@
+"""What is stored before a broadcast, and what Inductor may as well compute in place."""
+
+import pytest
+import torch
+
+from tests.oracle import differences
+from tests.rebuilt import Rebuilt
+from tests.setups.checking import NewReports
+
+CASES = {
+    "store_slow_operand": (lambda x, y: x * y.cos(), lambda x, y: x * y.abs()),
+    "store_mask_as_float": (
+        lambda x, y: x.masked_fill(y.long() == 0, 3),
+        lambda x, y: x.masked_fill(y > 0, 3),
+    ),
+}
+
+
+def rules(fn):
+    def make():
+        return fn, (torch.randn(32, 128, 128), torch.randn(128, 128))
+
+    reports = NewReports()
+    assert differences(make, Rebuilt(), grad=False) == []
+    return reports.rules
+
+
+@pytest.mark.parametrize("rule", CASES)
+def test_only_the_costly_operand_is_stored(rule):
+    costly, cheap = CASES[rule]
+    assert rule in rules(costly) and rule not in rules(cheap)
