@@ -9,9 +9,17 @@ import torch
 from torch import fx
 
 from eqsat_fx import internals
-from eqsat_fx.rewrites.sizes import at_most, hint, normal, shape_of
+from eqsat_fx.rewrites.sizes import normal, shape_of
 from eqsat_fx.tracing import Trace, written
-from eqsat_fx.values import SYMBOLIC, is_plain, storages, strides_of, tensors_in, value_of
+from eqsat_fx.values import (
+    SYMBOLIC,
+    is_plain,
+    is_spread_out,
+    storages,
+    strides_of,
+    tensors_in,
+    value_of,
+)
 
 _READS_STORAGE = ("as_strided", "resize", "set", "_reshape_alias", "view_as_complex", "is_set_to")
 _WRITES_LATER = ("auto_functionalized", "triton_kernel_wrapper", "register_hook", "retain_grad")
@@ -51,7 +59,7 @@ def find_effects(graph: fx.Graph, traces: Mapping[fx.Node, Trace | None]) -> Eff
     for storage, (first, *others) in outputs.items():
         owner, *views = holders[storage]
         is_input = owner.op in ("placeholder", "get_attr")
-        if others or is_input or first in opaque or not _is_spread_out(value_of(first)):
+        if others or is_input or first in opaque or not is_spread_out(value_of(first)):
             chain = _between(owner, [first, *others], set(views))
             opaque.update(
                 x for x in chain if not _repeats(x, chain | {owner} if is_input else chain)
@@ -130,20 +138,6 @@ def _is_placed_by_hand(node: fx.Node) -> bool:
     """The partitioner has been told on which side the node goes, or to save it."""
     tag, policy = node.meta.get("partitioner_tag"), node.meta.get("recompute")
     return str(tag).startswith("must_be") or getattr(policy, "name", "").startswith("MUST_SAVE")
-
-
-def _is_spread_out(value: object) -> bool:
-    """True for a tensor no two of whose elements share memory, so a copy can have its strides."""
-    if not is_plain(value):
-        return False
-    assert isinstance(value, torch.Tensor)
-    dims = [d for d in zip(shape_of(value), strides_of(value), strict=True) if d[0] != 1]
-    span = 1
-    for size, stride in sorted(dims, key=lambda dim: hint(dim[1])):
-        if not at_most(span, stride):
-            return False
-        span = size * stride
-    return True
 
 
 def _between(owner: fx.Node, outputs: list[fx.Node], views: set[fx.Node]) -> set[fx.Node]:

@@ -7,7 +7,15 @@ from torch import fx
 
 from eqsat_fx import internals
 from eqsat_fx.tracing import Trace, Tracer, out_of_place, written
-from eqsat_fx.values import evaluate, is_plain, storages, strides_of, value_key, value_of
+from eqsat_fx.values import (
+    evaluate,
+    is_plain,
+    is_spread_out,
+    storages,
+    strides_of,
+    value_key,
+    value_of,
+)
 
 
 def make_pure(graph: fx.Graph, traces: dict[fx.Node, Trace | None], tracer: Tracer) -> None:
@@ -25,7 +33,11 @@ def make_pure(graph: fx.Graph, traces: dict[fx.Node, Trace | None], tracer: Trac
         earlier = [x for x in sharing if position[x] < position[node]]
         later = [x for x in sharing if position[x] > position[node]]
         stale = [x for x in earlier if x is not target and _read_after(x, node, position)]
-        if stale or any(traces.get(x) is None for x in sharing):
+        if (
+            stale
+            or not is_spread_out(value_of(target))
+            or any(traces.get(x) is None for x in sharing)
+        ):
             continue
         if any(
             traces.get(user) is None for x in earlier for user in x.users if user.op != "output"

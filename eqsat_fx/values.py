@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from eqsat_fx import internals
-from eqsat_fx.rewrites.sizes import Shape, normal, shape_of
+from eqsat_fx.rewrites.sizes import Shape, at_most, hint, normal, shape_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -61,6 +61,20 @@ def strides_of(tensor: torch.Tensor) -> Shape:
     """The strides that matter: 0 stands in for that of a dimension of size 1."""
     pairs = zip(shape_of(tensor), tensor.stride(), strict=True)
     return tuple(0 if size == 1 else normal(stride) for size, stride in pairs)
+
+
+def is_spread_out(value: object) -> bool:
+    """True for a tensor no two of whose elements share memory, so a copy can have its strides."""
+    if not is_plain(value):
+        return False
+    assert isinstance(value, torch.Tensor)
+    dims = [d for d in zip(shape_of(value), strides_of(value), strict=True) if d[0] != 1]
+    span = 1
+    for size, stride in sorted(dims, key=lambda dim: hint(dim[1])):
+        if not at_most(span, stride):
+            return False
+        span = size * stride
+    return True
 
 
 def evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -68,6 +68,11 @@ CASES = {
         (3, 4),
         (3, 4),
     ),
+    "write to overlapping windows": (
+        lambda x, y: (x.detach() * 2).unfold(0, 2, 1).copy_(y.detach()).sin() * y,
+        (5, 3),
+        (2,),
+    ),
     "transposed index": (lambda x: x[(torch.arange(12).view(3, 4) % 5).T], (5,)),
     "division by a zero that is never gathered": (skipped_zero, (3, 2)),
 }
