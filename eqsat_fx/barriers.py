@@ -11,47 +11,72 @@ from torch import fx
 
 from eqsat_fx import internals
 from eqsat_fx.emit import INHERITED
-from eqsat_fx.values import ancestors, is_plain, value_of
+from eqsat_fx.rewrites.sizes import shape_of
+from eqsat_fx.values import storages, value_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_COPIED = {aten.clone.default: 0, aten.repeat.default: 0, aten.constant_pad_nd.default: 0}
-_COPIED |= {aten.copy.default: 1, aten.slice_scatter.default: 1}
-"""Operators that Inductor takes for no-ops when the sizes allow, and the argument that is left."""
+Read = tuple[fx.Node, int]
+"""A node, and the position of one of its arguments."""
+
 _PATCHING = ("select_scatter", "slice_scatter", "diagonal_scatter", "index_put", "scatter")
 """Operators that Inductor runs in place, on their first argument."""
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def add_barriers(graph: fx.Graph) -> None:
     for node, position in dict.fromkeys([*_snapshots(graph), *_rebased_copies(graph)]):
-        is_bool = value_of(_argument(node, position)).dtype == torch.bool
-        flip = aten.logical_not.default if is_bool else aten.neg.default
-        _insert(node, position, (flip,), (flip,))
+        _insert(node, position, _there_and_back(value_of(_argument(node, position)).dtype))
     for node in list(_widenings(graph)):
         narrow = value_of(_argument(node, 0)).dtype
-        _insert(node, 0, (aten.view.dtype, torch.int16), (aten.view.dtype, narrow))
+        _insert(node, 0, [(aten.view.dtype, torch.int16), (aten.view.dtype, narrow)])
 
 
-def _snapshots(graph: fx.Graph) -> Iterator[tuple[fx.Node, int]]:
-    """Reads that copy an input which the graph overwrites with something else."""
+def _snapshots(graph: fx.Graph) -> Iterator[Read]:
+    """Reads that copy an input which the graph overwrites."""
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    overwritten = {_storage(write, 0): write for write in writes}
-    for node in graph.nodes if writes else ():
-        if node.target in _COPIED and _storage(node, _COPIED[node.target]) in overwritten:
-            yield node, _COPIED[node.target]
-        is_patch = str(getattr(node.target, "__name__", "")).startswith(_PATCHING)
-        if is_patch and (write := overwritten.get(_storage(node, 0))):
-            # A patch that is written back, as a cache's is, may be made in place.
-            yield from [(node, 0)] * (node not in ancestors(write))
+    overwritten = {_storage(write, 0) for write in writes}
+    if not writes:
+        return
+    yield from (read for read in _dropped_copies(graph) if _storage(*read) in overwritten)
+    # A patch that is only written back, as a cache's is, may be made in place.
+    returned = set(storages([value_of(x) for x in graph.output_node().all_input_nodes]))
+    chains = [_patches_behind(write.args[1]) for write in writes]
+    kept = [c for c in chains if returned.isdisjoint(storages([value_of(x) for x in c]))]
+    harmless = {node for chain in kept for node in chain}
+    for node in graph.nodes:
+        if _is_patch(node) and node not in harmless and _storage(node, 0) in overwritten:
+            yield node, 0
 
 
-def _rebased_copies(graph: fx.Graph) -> Iterator[tuple[fx.Node, int]]:
+def _rebased_copies(graph: fx.Graph) -> Iterator[Read]:
     """Reads by a copy whose own storage `as_strided` counts from."""
     readers = graph.find_nodes(op="call_function", target=aten.as_strided.default)
     inspected = {_storage(reader, 0) for reader in readers}
-    for target, position in _COPIED.items() if readers else ():
-        for node in graph.find_nodes(op="call_function", target=target):
-            if _storage(node, position) and internals.storage(value_of(node)) in inspected:
+    for node, position in _dropped_copies(graph) if readers else ():
+        if internals.storage(value_of(node)) in inspected:
+            yield node, position
+
+
+def _dropped_copies(graph: fx.Graph) -> Iterator[Read]:
+    """Calls that make a new tensor, and that Inductor may replace by this argument."""
+    for node in graph.nodes:
+        is_idle, position = internals.inductor_no_ops().get(node.target, (None, None))
+        if is_idle and isinstance(position, int) and not _is_view(node):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+            x = args[position]
+            # Inductor's tests compare sizes, and so would guard on those that may differ.
+            fits = isinstance(x, torch.Tensor) and shape_of(x) == shape_of(value_of(node))
+            if fits and is_idle(*args, **kwargs):
                 yield node, position
+
+
+def _patches_behind(value: Any) -> list[fx.Node]:
+    """The patches, views and copies by which `value` is made."""
+    chain = [value] if isinstance(value, fx.Node) else []
+    for node in chain:
+        if _is_patch(node) or _is_view(node) or node.target is aten.copy.default:
+            chain += [x for x in node.all_input_nodes if x not in chain]
+    return [node for node in chain if _is_patch(node)]
 
 
 def _widenings(graph: fx.Graph) -> Iterator[fx.Node]:
@@ -61,25 +86,26 @@ def _widenings(graph: fx.Graph) -> Iterator[fx.Node]:
         is_own = str(node.meta.get("original_aten")) == "aten._to_copy.default"
         return is_own and node.target is prims.convert_element_type.default
 
-    for node in graph.find_nodes(op="call_function", target=prims.convert_element_type.default):
+    for node in filter(is_cast, graph.nodes):
         narrow = _argument(node, 0)
-        is_half = value_of(narrow).dtype in (torch.float16, torch.bfloat16)
-        if is_half and is_cast(node) and is_cast(narrow):
+        while _is_view(narrow) or narrow.target is aten.clone.default:
+            narrow = _argument(narrow, 0)
+        is_half = value_of(_argument(node, 0)).dtype in (torch.float16, torch.bfloat16)
+        if is_half and is_cast(narrow):
             yield node
 
 
-def _argument(node: fx.Node, position: int) -> fx.Node:
-    return node.args[position]  # type: ignore[return-value]
+def _there_and_back(dtype: torch.dtype) -> list[tuple[Any, ...]]:
+    """Steps that undo each other, and make a new tensor."""
+    if dtype == torch.bool:
+        return [(aten.logical_not.default,)] * 2
+    negations: list[tuple[Any, ...]] = [(aten.neg.default,)] * 2
+    if dtype.is_signed and dtype.itemsize > 1:
+        return negations
+    return [(aten.view.dtype, _SIGNED[dtype.itemsize]), *negations, (aten.view.dtype, dtype)]
 
 
-def _storage(node: fx.Node, position: int) -> int | None:
-    """None for an argument that is no plain tensor."""
-    given = node.args[position]
-    value = value_of(given) if isinstance(given, fx.Node) else None
-    return internals.storage(value) if is_plain(value) else None  # type: ignore[arg-type]
-
-
-def _insert(reader: fx.Node, position: int, *steps: tuple[Any, ...]) -> None:
+def _insert(reader: fx.Node, position: int, steps: list[tuple[Any, ...]]) -> None:
     """Passes one argument of `reader` through each (operator, other arguments) in turn."""
     graph, x = reader.graph, _argument(reader, position)
     with graph.inserting_before(reader), value_of(x).fake_mode:
@@ -88,3 +114,21 @@ def _insert(reader: fx.Node, position: int, *steps: tuple[Any, ...]) -> None:
             x = graph.call_function(target, (x, *others))
             x.meta.update({k: v for k, v in reader.meta.items() if k in INHERITED}, val=value)
     reader.update_arg(position, x)
+
+
+def _is_patch(node: fx.Node) -> bool:
+    return isinstance(node.target, internals.OpOverload) and node.target.__name__.startswith(
+        _PATCHING
+    )
+
+
+def _is_view(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False)
+
+
+def _argument(node: fx.Node, position: int) -> fx.Node:
+    return node.args[position]  # type: ignore[return-value]
+
+
+def _storage(node: fx.Node, position: int) -> int:
+    return internals.storage(value_of(_argument(node, position)))

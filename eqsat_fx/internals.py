@@ -130,3 +130,10 @@ def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 
     return select_decomp_table()
+
+
+def inductor_no_ops() -> Mapping[Any, tuple[Any, Any]]:
+    """For each operator that Inductor may remove: the test for it, and the argument that stays."""
+    from torch._inductor.fx_passes.post_grad import noop_registry
+
+    return noop_registry

@@ -85,15 +85,6 @@ def evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
     return node.target(*args, **kwargs)
 
 
-def ancestors(node: fx.Node) -> list[fx.Node]:
-    found, pending = {node: None}, [node]
-    while pending:
-        new = [x for x in pending.pop().all_input_nodes if x not in found]
-        found.update(dict.fromkeys(new))
-        pending += new
-    return list(found)
-
-
 def drop_dtype_checks(graph: fx.Graph) -> None:
     """Export checks the dtype before every cast. A check of an intermediate would keep it alive."""
     assertion = torch.ops.aten._assert_tensor_metadata.default

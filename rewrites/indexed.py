@@ -210,8 +210,8 @@ class Copy(Operator):
         return operands[0].facts
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        dense, known = x.clone(memory_format=torch.contiguous_format), setting.current()
-        if known.for_inductor and not known.differentiable:
+        dense = x.clone(memory_format=torch.contiguous_format)
+        if setting.current().can_store:
             # Inductor takes a clone for one more step of the reader's loop.
             return inductor_prims.force_stride_order(dense, dense.stride())
         return dense

@@ -24,6 +24,11 @@ class Setting:
     for_inductor: bool = False
     """Inductor compiles the result."""
 
+    @property
+    def can_store(self) -> bool:
+        """Inductor can be told to write a value out. Autograd knows no such operator."""
+        return self.for_inductor and not self.differentiable
+
 
 _CURRENT: ContextVar[Setting] = ContextVar("eqsat_fx_setting", default=Setting())  # noqa: B039
 

@@ -9,20 +9,33 @@ from tests.oracle import differences
 from tests.test_traps import backend
 
 
-def snapshots(x, flags, old_x, old_flags, table):
+def snapshots(x, flags, old_x, old_flags, table, doubled, counts, old_counts, codes, old_codes, z):
     old_x.copy_(x.clone())
     old_flags.copy_(flags)
     patched = table.index_put((torch.tensor([1]),), x[:1])
+    halved = doubled.index_put((torch.tensor([1]),), x[:1])
+    doubled.copy_(halved * 2)
+    floored, saved = counts.floor(), codes.clone()
+    counts.mul_(3)
+    old_counts.copy_(floored)
+    codes.copy_(old_codes)
+    old_codes.copy_(saved)
+    z.mul_(2)
+    window = (old_x[1:] ** 1).as_strided((2,), (1,), 0) + 1
     x.mul_(3)
     flags.logical_not_()
     table.zero_()
-    return patched, old_x.bfloat16().float() - old_x
+    return patched, halved, window, old_x.bfloat16().t().float() - old_x.t(), x.clone().copy_(3) + x
 
 
 def test_copies_outlive_their_inputs_and_a_cast_rounds():
     def make():
-        x, old_x, table = (torch.randn(3, 4) * 100 for _ in range(3))
-        return snapshots, (x, torch.rand(5) > 0.5, old_x, torch.rand(5) > 0.5, table)
+        x, old_x, *tables = (torch.randn(3, 4) * 100 for _ in range(4))
+        flags, old_flags = (torch.rand(5) > 0.5 for _ in range(2))
+        counts = [torch.randint(99, (5,)) for _ in range(2)]
+        codes = [torch.randint(99, (5,)).to(torch.uint16) for _ in range(2)]
+        z = torch.randn(2, dtype=torch.complex64)
+        return snapshots, (x, flags, old_x, old_flags, *tables, *counts, *codes, z)
 
     assert differences(make, backend, grad=False) == []
 

@@ -64,6 +64,7 @@ def _expand(call: Call, x: Shaped, *_: Any, **__: Any) -> Term:
 
 @lifts(aten.copy.default, exact=True)
 def _copy(call: Call, overwritten: Shaped, x: Shaped, *_: Any) -> Term:
+    require(isinstance(x, Shaped), "the source is a number")
     require(x.term.facts[1:3] == (call.dtype, call.device), "it converts the tensor")
     require(len(x.shape) <= len(call.shape) and not overwritten.term.requires_grad, "it is unusual")
     return _expand(call, x)

@@ -197,10 +197,10 @@ def floor_scores(term: Term, scores: Term) -> Term:
     require(ceiling in ([], [None]) and not term.op.keywords, "a score may be clamped")
     require(not is_training(parts), "a clamped score has no gradient")
     require(scores.dtype == term.dtype, "the floor promotes")
+    require(parts.is_biased, "the floor can only be meant for a product that overflows")
     bias = pointwise(torch.ops.aten.maximum.default, parts.bias, _tensor(least, term))
     fill = max(parts.recipe.fill, bounds(_tensor(least, term)).high)
-    changed = parts.but(bias=bias, fill=fill) if parts.is_biased else parts
-    return _scores(changed, f, term.dtype)
+    return _scores(parts.but(bias=bias, fill=fill), f, term.dtype)
 
 
 @rule(

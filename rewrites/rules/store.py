@@ -61,8 +61,8 @@ def store_before_transposing(term: Term) -> Term:
     phase="kernels",
 )
 def store_slow_operand(term: Term) -> Term:
-    known, f = setting.current(), opened(term)
-    require(known.for_inductor and not known.differentiable, "nothing would store it")
+    require(setting.current().can_store, "nothing would store it")
+    f = opened(term)
     read = [x.resolved() for x in f.operands]
     slow = [x.dtype and x.term.numel != term.numel and slow_steps(x.term) for x in read]
     require(any(slow), "no slow function is broadcast")
@@ -77,8 +77,8 @@ def store_slow_operand(term: Term) -> Term:
     phase="kernels",
 )
 def store_mask_as_float(term: Term) -> Term:
-    known, f = setting.current(), opened(term)
-    require(known.for_inductor and not known.differentiable, "nothing would store it")
+    require(setting.current().can_store, "nothing would store it")
+    f = opened(term)
     require(unpacks_mask(term) and term.dtype == torch.float32, "the mask is cheap to read")
     mask = f.operands[0].resolved()
     require(8 * hint(mask.term.numel) <= hint(term.numel), "the mask is hardly broadcast")

@@ -73,6 +73,7 @@ CASES = {
         (5, 3),
         (2,),
     ),
+    "copy of a number": (lambda x: x.detach().clone().copy_(3) * x, (3,)),
     "transposed index": (lambda x: x[(torch.arange(12).view(3, 4) % 5).T], (5,)),
     "division by a zero that is never gathered": (skipped_zero, (3, 2)),
 }
