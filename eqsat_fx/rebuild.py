@@ -275,10 +275,11 @@ def _takes_any_strides(op: Verbatim) -> bool:
 def _shows(argument: fx.Node, given: Any, result: Any) -> bool:
     """True if a node's old result is no longer right once `argument` is `given`."""
     old = value_of(argument)
-    if is_plain(old) and (
-        strides_of(old) != strides_of(given) or old.requires_grad > given.requires_grad
-    ):
-        return True
+    if is_plain(old):
+        # Even the stride of a dimension of size 1 can decide the layout of a result.
+        before, after = (tuple(map(normal, x.stride())) for x in (old, given))
+        if before != after or old.requires_grad > given.requires_grad:
+            return True
     return not set(storages(old)).isdisjoint(storages(result))
 
 

@@ -47,7 +47,7 @@ class Machine:
         compute = work.operations / self.operations
         compute += sum(self.matmul_seconds(shape, dtype) for shape in work.matmuls)
         traffic = self.traffic_seconds(work.read) + self.traffic_seconds(work.written)
-        largest = work.largest or work.written
+        largest = max(work.scratch, work.written - work.scratch)
         traffic += sum(work.written * rate for size, rate in self.page_faults if largest >= size)
         busy = max(compute, traffic) if self.overlaps else compute + traffic
         return busy + work.loops * self.loop + work.calls * self.call

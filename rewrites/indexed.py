@@ -105,7 +105,7 @@ class Indexed:
             return Work()
         size = hint(layout.extent([axis for group in groups for axis in group]))
         size *= self.dtype.itemsize * (1 + self.term.requires_grad)
-        return Work(operations=size / 4, read=size, written=size, loops=1)
+        return Work(operations=size / 4, read=size, written=size, scratch=size, loops=1)
 
 
 class Opened(NamedTuple):

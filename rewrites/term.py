@@ -51,12 +51,11 @@ class Work:
     """Generated kernels."""
     calls: float = 0
     """Library kernels."""
-    largest: float = 0
-    """Bytes in the largest buffer, if `written` counts several."""
+    scratch: float = 0
+    """The part of `written` that goes to copies, which are freed when the kernel returns."""
 
     def __add__(self, other: Work) -> Work:
-        *sums, _ = map(operator.add, vars(self).values(), vars(other).values())
-        return Work(*sums, largest=max(x.largest or x.written for x in (self, other)))  # type: ignore[misc]
+        return Work(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def flops(self) -> float:

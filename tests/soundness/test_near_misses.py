@@ -74,6 +74,12 @@ CASES = {
         (2,),
     ),
     "copy of a number": (lambda x: x.detach().clone().copy_(3) * x, (3,)),
+    "layout decided by dimensions of one": (
+        lambda x, y, z: torch.einsum("ab,bz->zba", x @ y, z),
+        (7, 1, 1),
+        (1,),
+        (1, 2),
+    ),
     "transposed index": (lambda x: x[(torch.arange(12).view(3, 4) % 5).T], (5,)),
     "division by a zero that is never gathered": (skipped_zero, (3, 2)),
 }
