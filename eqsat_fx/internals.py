@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -39,6 +39,8 @@ TENSOR_FUNCTION_MODULES = (
 """Modules whose functions do nothing but call ATen operators."""
 
 real_tensors = _disable_current_modes
+whole_operators = no_python_dispatcher
+"""Inside a compile, Python would otherwise take operators such as upsampling apart."""
 
 
 def keeping_symbols(symbolic: bool) -> AbstractContextManager[Any]:

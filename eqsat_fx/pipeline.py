@@ -87,6 +87,8 @@ class Engine:
         )
         with ExitStack() as stack:
             stack.enter_context(internals.real_tensors())
+            if known.differentiable:
+                stack.enter_context(internals.whole_operators())
             stack.enter_context(internals.keeping_symbols(self.symbolic))
             stack.enter_context(setting.applied(known))
             stack.enter_context(torch.set_grad_enabled(known.differentiable))

@@ -9,7 +9,7 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.axes import Axes, Axis, among, extent, leaves, union, without
 from eqsat_fx.rewrites.indexed import Indexed
 from eqsat_fx.rewrites.layout import is_strided
-from eqsat_fx.rewrites.masks import Masking, maskings, with_share
+from eqsat_fx.rewrites.masks import Masking, is_training, maskings, with_share
 from eqsat_fx.rewrites.operators.attention import Parts
 from eqsat_fx.rewrites.operators.blocked_backward import WithAttentionGradient
 from eqsat_fx.rewrites.operators.constants import Pick
@@ -237,6 +237,8 @@ def _copied(parts: Parts, masking: Masking, dims: Dimensions) -> tuple[float, in
     pairs = list(zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True))
     if masking.mask is not None:
         pairs.append((masking.mask, dims.of_mask(masking.mask, dims.keys)))
-    return sum(x.relayout(groups).written for x, groups in pairs), -(
-        bool(dims.batch) + 2 * bool(dims.heads)
-    )
+    copied = sum(x.relayout(groups).written for x, groups in pairs)
+    if parts.q.term.device.type == "cpu" and is_training(parts):
+        # The kernel interleaves the heads of each gradient, which a copy would have to undo.
+        return copied, bool(dims.heads)
+    return copied, -(bool(dims.batch) + 2 * bool(dims.heads))

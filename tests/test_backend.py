@@ -78,6 +78,18 @@ def test_inductors_attention_patterns_run_in_its_own_compiles_only():
     assert counters["inductor"]["fuse_attention"] == 1
 
 
+def test_upsampling_is_seen_whole_before_autograd():
+    def fn(x, w):
+        return torch.conv2d(torch.nn.functional.interpolate(x, scale_factor=2.0), w)
+
+    args = torch.randn(2, 64, 16, 16), torch.randn(8, 64, 1, 1, requires_grad=True)
+    options = {"strict": True, "fx_graph_cache": False}
+    out = torch.compile(fn, backend="eqsat", options=options)(*args)
+    torch.testing.assert_close(out, fn(*args), rtol=1e-4, atol=1e-4)
+    forward = eqsat_fx.reports()[-2]
+    assert forward.stage == "forward" and forward.after.flops < forward.before.flops / 3
+
+
 def test_a_changed_option_never_meets_a_stale_cache_entry():
     for options, calls in (({}, 1), ({"numerics": "exact"}, 0), ({"rules": ["noop"]}, 0), ({}, 1)):
         torch.compiler.reset()
