@@ -4,6 +4,7 @@ Each is offered only where a count of FLOPs or elements says that it can win, wh
 e-graph small. Whether it does win is the cost model's decision.
 """
 
+import math
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
@@ -31,6 +32,7 @@ from eqsat_fx.rewrites.indexed import (
     source,
 )
 from eqsat_fx.rewrites.language import Same, named
+from eqsat_fx.rewrites.operators.constants import Constant
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
 from eqsat_fx.rewrites.operators.gather import Gather, Reached, TakeAlong
 from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul, pointwise, where
@@ -50,8 +52,18 @@ def _size(axes: Axes) -> int:
     return hint(extent(leaves(axes)))
 
 
+def _holds_infinity(term: Term, depth: int = 4) -> bool:
+    """True if the program itself puts an infinity in, as a mask does."""
+    term = source(term)
+    if isinstance(term.op, Constant):
+        return math.isinf(term.op.value)
+    passes = depth and term.op.name in ("where", "add", "sub", "mul", "cast")
+    return any(_holds_infinity(x, depth - 1) for x in term.operands if passes)
+
+
 def _sides(product: Term, member: Term) -> tuple[Opened, Opened, Indexed]:
     """A contraction, the operand `member` opened, and the other operand."""
+    require(not any(map(_holds_infinity, product.operands)), "an infinity could turn into NaN")
     f = opened(product)
     i = f.position(member)
     return f, f.operands[i].open(member), f.operands[1 - i]

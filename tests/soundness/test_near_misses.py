@@ -80,6 +80,10 @@ CASES = {
         (1,),
         (1, 2),
     ),
+    "masked operand of a sum of weights": (
+        lambda x, w, a, b: x.detach().masked_fill(torch.eye(2, 9) > 0, -torch.inf) @ (w + a @ b),
+        *((2, 9), (9, 9), (9, 1), (1, 9)),
+    ),
     "transposed index": (lambda x: x[(torch.arange(12).view(3, 4) % 5).T], (5,)),
     "division by a zero that is never gathered": (skipped_zero, (3, 2)),
 }
