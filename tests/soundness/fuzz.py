@@ -13,7 +13,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import eqsat_fx
 from eqsat_fx import pipeline
@@ -104,6 +106,7 @@ class Runner:
             tracer = make_fx(function, pre_dispatch=case.route == "make_fx")
             traced = tracer(*case.program.arguments(case.grad))
         if self.plain:
+            FakeTensorProp(traced, FakeTensorMode(allow_non_fake_inputs=True)).propagate(*args)
             return traced
         if case.route != "frozen":
             result = eqsat_fx.optimize(traced, args, strict=True, **case.options)
