@@ -127,10 +127,11 @@ class Concat(Structured):
         return torch.cat(shaped, len(before))
 
     def work(self, term: Term) -> Work:
-        """Inductor computes a fusible piece straight into its place."""
-        copied = [x for x in term.operands if not source(x).op.fusible]
-        size = sum(x.nbytes for x in copied)
-        return Work(read=size, written=term.nbytes, loops=1 + len(term.operands) / 4)
+        """Inductor computes a fusible piece straight into its place. A gather has paid for that."""
+        sources = [source(x) for x in term.operands]
+        read = sum(x.nbytes for x, y in zip(term.operands, sources) if not y.op.fusible)
+        paid = sum(y.nbytes for y in sources if y.op.name == "gather")
+        return Work(read=read, written=term.nbytes - paid, loops=1 + len(term.operands) / 4)
 
 
 def columns(x: Term, rows: Size, start: Size, stop: Size) -> Term:
