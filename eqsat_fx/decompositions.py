@@ -33,6 +33,10 @@ def _product(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _cat(decompose: Callable[..., Any], tensors: Any, dim: int = 0) -> Any:
     """Inductor drops empty pieces, though they take part in choosing the dtype."""
     if len({x.dtype for x in tensors}) == 1:
-        return decompose(tensors, dim)
+        # A piece of shape (0,) goes with any others. Inductor 2.11 fails on it if all are empty.
+        pieces = [x for x in tensors if x.dim() > 1] or tensors
+        return (
+            aten.cat.default(pieces, dim) if len(pieces) < len(tensors) else decompose(tensors, dim)
+        )
     dtype = reduce(torch.promote_types, (x.dtype for x in tensors))
     return aten.cat.default([x.to(dtype) for x in tensors], dim)

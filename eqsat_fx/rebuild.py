@@ -157,10 +157,14 @@ class _Builder:
             return Emitted(self.emitter.inputs[node], value)
         for read in self.encoded.regions.entries.get(node, ()):
             self._pinned(read)
-        take = self._shaped if _takes_any_strides(op) else self._pinned
+        loose = _takes_any_strides(op)
+        take = self._shaped if loose else self._pinned
         arguments = {x: take(x) for x in node.all_input_nodes}
-        changed = [x for x, given in arguments.items() if given.value is not value_of(x)]
-        if node.op != "output" and any(_shows(x, arguments[x].value, value) for x in changed):
+        changed = [
+            (value_of(x), y.value) for x, y in arguments.items() if y.value is not value_of(x)
+        ]
+        stale = any((loose and _differs(old, new)) or _shares(old, value) for old, new in changed)
+        if node.op != "output" and stale:
             with self.emitter.fake_mode:
                 value = _result(node, {x: given.value for x, given in arguments.items()})
         if node.op == "get_attr" or any(t.requires_grad for t in tensors_in(value)):
@@ -272,15 +276,16 @@ def _takes_any_strides(op: Verbatim) -> bool:
     )
 
 
-def _shows(argument: fx.Node, given: Any, result: Any) -> bool:
-    """True if a node's old result is no longer right once `argument` is `given`."""
-    old = value_of(argument)
-    if is_plain(old):
-        # Even the stride of a dimension of size 1 can decide the layout of a result.
-        before, after = (tuple(map(normal, x.stride())) for x in (old, given))
-        if before != after or old.requires_grad > given.requires_grad:
-            return True
-    return not set(storages(old)).isdisjoint(storages(result))
+def _differs(old: Any, new: Any) -> bool:
+    """True if a reader may give another layout or gradient. Even a dimension of 1 can decide."""
+    if not is_plain(old):
+        return False
+    before, after = (tuple(map(normal, x.stride())) for x in (old, new))
+    return before != after or old.requires_grad > new.requires_grad
+
+
+def _shares(argument: Any, result: Any) -> bool:
+    return not set(storages(argument)).isdisjoint(storages(result))
 
 
 def _result(node: fx.Node, given: Mapping[fx.Node, Any]) -> Any:

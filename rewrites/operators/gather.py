@@ -57,7 +57,9 @@ class Gather(Labelled):
         return self.target(x, [None] * len(before) + [i.contiguous() for i in places])
 
     def work(self, term: Term) -> Work:
-        return _work(term, 0 if self.is_regular else max(hint(i.numel) for i in term.operands[1:]))
+        (axes, *_), _, coupled = self.signature.open()
+        run = hint(extent(_sides(axes, coupled)[1]))
+        return _work(term, 0 if self.is_regular else hint(term.numel) // run)
 
 
 def _work(term: Term, jumps: int) -> Work:

@@ -26,6 +26,13 @@ def overwritten(x, y):
     return z.copy_(y).sin(), (x * 2).zero_() + y, (x + 0).fill_(3) * y
 
 
+def reshaped_in_place(x):
+    first, second = x.transpose(0, 2).chunk(2, -1)
+    y = torch.cat([first, F.gelu(second, approximate="tanh")], 2)
+    before = y + 1
+    return before, y.unsqueeze_(0) + 1
+
+
 def coarse_scale(q, k):
     scale = torch.full([], 0.1, dtype=torch.bfloat16)
     return (q @ k.mT * scale).softmax(-1) @ k
@@ -84,6 +91,7 @@ CASES = {
         lambda x, w, a, b: x.detach().masked_fill(torch.eye(2, 9) > 0, -torch.inf) @ (w + a @ b),
         *((2, 9), (9, 9), (9, 1), (1, 9)),
     ),
+    "reshaped in place after it is read": (reshaped_in_place, (7, 1, 4)),
     "transposed index": (lambda x: x[(torch.arange(12).view(3, 4) % 5).T], (5,)),
     "division by a zero that is never gathered": (skipped_zero, (3, 2)),
 }
