@@ -32,9 +32,9 @@ _NAMES = {
 _SLOW = {"exp": 22, "tanh": 70, "erf": 30, "gelu": 36, "sigmoid": 26, "silu": 26, "log": 30}
 _SLOW |= {"elu": 30, "expm1": 30, "sin": 40, "cos": 40, "pow": 2, "div": 3, "sqrt": 4, "rsqrt": 6}
 """The cost of an element, in additions."""
-_CACHE_MISS, _UNPACK = 200, 18
+_CACHE_MISS, _UNPACK, _TRANSPOSE = 200, 18, 8
 _LARGE = 1 << 18
-"""In a loop over fewer elements, those two are not worth a kernel to avoid."""
+"""In a loop over fewer elements, those three are not worth a kernel to avoid."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Pointwise(Labelled):
         if self.name == "detach":
             return Work()
         steps = _SLOW.get(self.name, 1) + _CACHE_MISS * len(scattered_reads(term))
-        steps += _UNPACK * unpacks_mask(term)
+        steps += _TRANSPOSE * len(_transposed_reads(term)) + _UNPACK * unpacks_mask(term)
         steps += sum(slow_steps(x) for x in map(source, term.operands) if x.numel != term.numel)
         work = Work(operations=hint(term.numel) * steps) + loop(term)
         return (
@@ -104,12 +104,17 @@ def scattered_reads(term: Term) -> list[int]:
         inlined = [y for y in x.operands if y.numel == x.numel and x.op.fusible and depth]
         return x.op.is_indirect or any(is_gathered(y, depth - 1) for y in inlined)
 
+    return [i for i in _transposed_reads(term) if is_gathered(term.operands[i])]
+
+
+def _transposed_reads(term: Term) -> list[int]:
     if hint(term.numel) < _LARGE or len(term.operands) < 2:
         return []
     _, operands, result, _ = term.op.open(term)
     read = [x.resolved() for x in operands]
-    transposed = [x.spans(result) and x.axes[-1] is not leaves(result)[-1] for x in read]
-    return [i for i, x in enumerate(read) if transposed[i] and is_gathered(x.term)]
+    return [
+        i for i, x in enumerate(read) if x.spans(result) and x.axes[-1] is not leaves(result)[-1]
+    ]
 
 
 def slow_steps(term: Term) -> int:
