@@ -110,9 +110,10 @@ def _identity(options: Options) -> str | None:
     if options.picks_rules:
         from eqsat_fx.rewrites.rules import RULES
 
-        if any(rule not in RULES for rule in options.selected()):
+        selected = options.selected()
+        if any(rule not in RULES for rule in selected):
             return None
-        options = replace(options, rules=tuple(rule.name for rule in options.selected()), skip=())
+        options = replace(options, rules=tuple(rule.name for rule in selected), skip=())
     return None if callable(options.cost) else f"{_source_digest()} {options}"
 
 

@@ -3,7 +3,7 @@
 They go in after extraction, because the rules see through them as they see through any no-op.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,8 +11,11 @@ from torch import fx
 
 from eqsat_fx import internals
 from eqsat_fx.emit import INHERITED
+from eqsat_fx.pinning import lasting_copy
 from eqsat_fx.rewrites.sizes import shape_of
+from eqsat_fx.tracing import Recorder
 from eqsat_fx.values import storages, value_of
+from eqsat_fx.walk import reached
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Read = tuple[fx.Node, int]
@@ -20,15 +23,13 @@ Read = tuple[fx.Node, int]
 
 _PATCHING = ("select_scatter", "slice_scatter", "diagonal_scatter", "index_put", "scatter")
 """Operators that Inductor runs in place, on their first argument."""
-_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def add_barriers(graph: fx.Graph) -> None:
     for node, position in dict.fromkeys([*_snapshots(graph), *_rebased_copies(graph)]):
-        _insert(node, position, _there_and_back(value_of(_argument(node, position)).dtype))
+        _insert(node, position, lasting_copy)
     for node in list(_widenings(graph)):
-        narrow = value_of(_argument(node, 0)).dtype
-        _insert(node, 0, [(aten.view.dtype, torch.int16), (aten.view.dtype, narrow)])
+        _insert(node, 0, lambda x: x.view(torch.int16).view(x.dtype))
 
 
 def _snapshots(graph: fx.Graph) -> Iterator[Read]:
@@ -72,11 +73,12 @@ def _dropped_copies(graph: fx.Graph) -> Iterator[Read]:
 
 def _patches_behind(value: Any) -> list[fx.Node]:
     """The patches, views and copies by which `value` is made."""
-    chain = [value] if isinstance(value, fx.Node) else []
-    for node in chain:
-        if _is_patch(node) or _is_view(node) or node.target is aten.copy.default:
-            chain += [x for x in node.all_input_nodes if x not in chain]
-    return [node for node in chain if _is_patch(node)]
+
+    def sources(node: fx.Node) -> list[fx.Node]:
+        passes_on = _is_patch(node) or _is_view(node) or node.target is aten.copy.default
+        return node.all_input_nodes if passes_on else []
+
+    return list(filter(_is_patch, reached([value] if isinstance(value, fx.Node) else [], sources)))
 
 
 def _widenings(graph: fx.Graph) -> Iterator[fx.Node]:
@@ -95,22 +97,13 @@ def _widenings(graph: fx.Graph) -> Iterator[fx.Node]:
             yield node
 
 
-def _there_and_back(dtype: torch.dtype) -> list[tuple[Any, ...]]:
-    """Steps that undo each other, and make a new tensor."""
-    if dtype == torch.bool:
-        return [(aten.logical_not.default,)] * 2
-    negations: list[tuple[Any, ...]] = [(aten.neg.default,)] * 2
-    if dtype.is_signed and dtype.itemsize > 1:
-        return negations
-    return [(aten.view.dtype, _SIGNED[dtype.itemsize]), *negations, (aten.view.dtype, dtype)]
-
-
-def _insert(reader: fx.Node, position: int, steps: list[tuple[Any, ...]]) -> None:
-    """Passes one argument of `reader` through each (operator, other arguments) in turn."""
+def _insert(reader: fx.Node, position: int, steps: Callable[[Any], torch.Tensor]) -> None:
+    """Passes one argument of `reader` through `steps`, a chain of operators on one tensor."""
     graph, x = reader.graph, _argument(reader, position)
-    with graph.inserting_before(reader), value_of(x).fake_mode:
-        for target, *others in steps:
-            value = target(value_of(x), *others)
+    with value_of(x).fake_mode, Recorder() as recorder:
+        steps(value_of(x))
+    with graph.inserting_before(reader):
+        for target, (_, *others), _, value in recorder.calls:
             x = graph.call_function(target, (x, *others))
             x.meta.update({k: v for k, v in reader.meta.items() if k in INHERITED}, val=value)
     reader.update_arg(position, x)

@@ -1,4 +1,4 @@
-"""Every private torch name that the engine relies on, in one place."""
+"""The private torch names that the engine relies on. Inductor's hooks are in inductor.py."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -21,6 +21,8 @@ from eqsat_fx.values import is_plain, strides_of, tensors_in
 
 aten = torch.ops.aten
 Meaning = Term | Sequence[Term | None]
+_FALSE_STRIDES = {"copysign", "heaviside", "ldexp", "logaddexp", "logaddexp2", "xlogy"}
+_FALSE_STRIDES |= {"logit_backward", "special_xlog1py"}
 
 
 def meaning(trace: Trace, inputs: Sequence[Term], symbols: Symbols) -> Meaning:
@@ -112,11 +114,13 @@ class _Lifter:
 
 
 def _has_false_strides(call: Recorded) -> bool:
-    """A transposed index gives a transposed result, though a fake tensor says otherwise."""
-    if call.target not in (aten.index.Tensor, aten._unsafe_index.Tensor):
-        return False
-    steps = [[hint(n) for n in strides_of(x) if n != 0] for x in tensors_in(call.args[1])]
-    return any(strides != sorted(strides, reverse=True) for strides in steps)
+    """True if a real result may be transposed, as an operand is, where the fake one is not."""
+    if call.target in (aten.index.Tensor, aten._unsafe_index.Tensor):
+        steps = [[hint(n) for n in strides_of(x) if n != 0] for x in tensors_in(call.args[1])]
+        return any(strides != sorted(strides, reverse=True) for strides in steps)
+    if call.kwargs.get("rounding_mode") == "floor":
+        return call.result.is_floating_point()
+    return call.target.overloadpacket.__name__.removesuffix("_") in _FALSE_STRIDES
 
 
 @cache

@@ -8,6 +8,8 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.sizes import hint, normal, shape_of
 from eqsat_fx.values import strides_of
 
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def copy_as(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """The values of `x`, in new storage, with the strides of `like`."""
@@ -30,8 +32,12 @@ def copy_as(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def lasting_copy(x: torch.Tensor) -> torch.Tensor:
-    """A copy that Inductor keeps. It removes a `clone` before it knows what the backward saves."""
-    return x.neg().neg()
+    """A copy that Inductor keeps, where it would remove a `clone`: steps that undo each other."""
+    if x.dtype == torch.bool:
+        return x.logical_not().logical_not()
+    if x.dtype.is_signed and x.dtype.itemsize > 1:
+        return x.neg().neg()
+    return x.view(_SIGNED[x.dtype.itemsize]).neg().neg().view(x.dtype)
 
 
 def tied_to(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,8 @@
 """Compares the rebuilt graph with the program: what changed, by which rules, and what it saves."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from torch import fx
 
@@ -18,13 +17,13 @@ from eqsat_fx.rewrites.rule import Rule
 from eqsat_fx.rewrites.rules import RULES, SCHEDULE
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.values import storages, tensors_in, value_of
+from eqsat_fx.walk import reached
 
 SHARED = "common_subexpression"
 """Stands for the rule where the e-graph by itself found that a value is computed twice."""
 
 _RANK = {phase.name: i for i, phase in enumerate(SCHEDULE)}
 _BUILT_IN = frozenset(RULES)
-T = TypeVar("T")
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Comparison:
             if isinstance(term.op, Verbatim)
         }
         """For each node that stays, its copy in the rebuilt graph."""
-        live = _reached([encoded.graph.output_node(), *self.copies], lambda x: x.all_input_nodes)
+        live = reached([encoded.graph.output_node(), *self.copies], lambda x: x.all_input_nodes)
         self.live = set(live)
         self.gone = {x for x in live if x not in self.copies and x.op.startswith("call")}
         copied = set(self.copies.values())
@@ -116,8 +115,8 @@ class Comparison:
         ends = {c for c, term in chosen.items() if c in heads or isinstance(term.op, Verbatim)}
         changes = []
         for eclass, nodes in heads.items():
-            old = _reached(nodes, lambda x: [y for y in x.all_input_nodes if y in inner])
-            new = _reached(
+            old = reached(nodes, lambda x: [y for y in x.all_input_nodes if y in inner])
+            new = reached(
                 [] if isinstance(chosen[eclass].op, Verbatim) else [chosen[eclass]],
                 lambda x: [chosen[y] for y in x.operands if y not in ends],
             )
@@ -143,7 +142,7 @@ class Comparison:
                 for user in (x for x in node.users if x in self.copies):
                     pairs = zip(_arguments(user), _arguments(self.copies[user]), strict=True)
                     results += [new for old, new in pairs if old is node]
-            change.emitted = _reached(
+            change.emitted = reached(
                 [x for x in results if isinstance(x, fx.Node) and x in left],
                 lambda x: [y for y in x.all_input_nodes if y in left],
             )
@@ -163,34 +162,14 @@ class Comparison:
 
     def _rules(self, last: Iterable[Step]) -> tuple[str, ...]:
         made_by = self.egraph.steps
-        steps = _reached(last, lambda step: filter(None, (made_by[x.number] for x in step.matched)))
-        rules = sorted(
-            dict.fromkeys(step.rule for step in steps),
-            key=_weight,
-        )
+        steps = reached(last, lambda step: filter(None, (made_by[x.number] for x in step.matched)))
+        rules = sorted(dict.fromkeys(step.rule for step in steps), key=_weight)
         return tuple(dict.fromkeys(rule.name for rule in rules)) or (SHARED,)
 
 
 def _weight(rule: Rule) -> tuple[bool, bool, bool, int]:
     """Least for the decisive rule. Later phases only dress what narrowing has left."""
-    family = rule.family
-    return (
-        rule in _BUILT_IN,
-        family != "narrow",
-        rule.name.endswith("_in_matmul"),
-        -_RANK.get(rule.phase, 0),
-    )
-
-
-def _reached(start: Iterable[T], following: Callable[[T], Iterable[T]]) -> list[T]:
-    found = list(dict.fromkeys(start))
-    seen = set(found)
-    for item in found:
-        for other in following(item):
-            if other not in seen:
-                seen.add(other)
-                found.append(other)
-    return found
+    return rule in _BUILT_IN, rule.family != "narrow", rule.is_minor, -_RANK.get(rule.phase, 0)
 
 
 def _place(node: fx.Node) -> tuple[str, str]:

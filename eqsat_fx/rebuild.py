@@ -17,14 +17,8 @@ from eqsat_fx.rewrites import layout, setting
 from eqsat_fx.rewrites.operators.slices import Slice, split
 from eqsat_fx.rewrites.sizes import hint, normal, product, shape_of
 from eqsat_fx.rewrites.term import Term
-from eqsat_fx.values import (
-    evaluate,
-    is_plain,
-    storages,
-    strides_of,
-    tensors_in,
-    value_of,
-)
+from eqsat_fx.values import evaluate, is_plain, storages, strides_of, tensors_in, value_of
+from eqsat_fx.walk import reached
 
 
 def rebuild(
@@ -225,7 +219,8 @@ class _Builder:
             return self.emitter.record(torch.detach, given) if given.value.requires_grad else given
         if given.value.requires_grad and not (escapes and self.unread):
             return given
-        sources = [x for x in _ancestors(node) if x.op in ("placeholder", "get_attr")]
+        ancestors = reached([node], lambda x: x.all_input_nodes)
+        sources = [x for x in ancestors if x.op in ("placeholder", "get_attr")]
         sources = [x for x in sources if getattr(value_of(x), "requires_grad", False)]
         lost = [x for x in sources if x in self.unread or not given.value.requires_grad]
         inputs = [
@@ -251,15 +246,6 @@ def _is_view_of(node: fx.Node, value: Any) -> bool:
     return node.target is torch.ops.aten.view.default and [id(value_of(x)) for x in inputs] == [
         id(value)
     ]
-
-
-def _ancestors(node: fx.Node) -> list[fx.Node]:
-    found, pending = {node: None}, [node]
-    while pending:
-        new = [x for x in pending.pop().all_input_nodes if x not in found]
-        found.update(dict.fromkeys(new))
-        pending += new
-    return list(found)
 
 
 def _takes_any_strides(op: Verbatim) -> bool:

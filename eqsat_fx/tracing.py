@@ -11,6 +11,8 @@ from eqsat_fx import internals
 from eqsat_fx.rewrites.sizes import normal, shape_of
 from eqsat_fx.values import SYMBOLIC, evaluate, is_plain, tensors_in, value_of
 
+TRACING_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+"""What PyTorch code raises for arguments that do not suit it."""
 _NOT_TENSOR_ARITHMETIC = {
     "register_hook",
     "retain_grad",
@@ -98,7 +100,7 @@ class Tracer:
             try:
                 with Recorder() as recorder:
                     result = evaluate(node, args, kwargs)
-            except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+            except TRACING_ERRORS:
                 return None  # it depends on the values of its inputs, or on their storage
             finally:
                 if shape_env:

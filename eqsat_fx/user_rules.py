@@ -22,9 +22,9 @@ from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.rule import Example, Rule
 from eqsat_fx.rewrites.sizes import Size, hint, normal
 from eqsat_fx.rewrites.term import Term
-from eqsat_fx.tracing import Trace
+from eqsat_fx.tracing import TRACING_ERRORS, Trace
 from eqsat_fx.user_patterns import Template, variables
-from eqsat_fx.user_terms import TRACING_ERRORS, Function, blank, lifted, replacement, traced
+from eqsat_fx.user_terms import Function, blank, lifted, replacement, traced
 from eqsat_fx.user_trials import Trials
 
 DEFAULT_SHAPE = (6, 6)

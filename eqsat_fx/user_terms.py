@@ -15,12 +15,10 @@ from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.sizes import Shape, Size, hint, product, runtime, shape_of
 from eqsat_fx.rewrites.term import Facts, Operator, Term, Work
 from eqsat_fx.symbols import Symbols
-from eqsat_fx.tracing import Recorder, Trace, written
+from eqsat_fx.tracing import TRACING_ERRORS, Recorder, Trace, written
 from eqsat_fx.values import tensors_in
 
 Function = Callable[..., torch.Tensor]
-TRACING_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
-"""What PyTorch code raises for arguments that do not suit it."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ import torch
 
 from eqsat_fx.describing import type_name
 from eqsat_fx.rewrites.axes import Axes, leaves
-from eqsat_fx.user_terms import TRACING_ERRORS, Function
+from eqsat_fx.tracing import TRACING_ERRORS
+from eqsat_fx.user_terms import Function
 
 TOLERANCE = {8: 1e-7, 4: 1e-4, 2: 3e-2}
 """By the bytes in an element. Relative to the element, or to a typical one if that is more."""

@@ -96,6 +96,11 @@ class Indexed:
         whole = [*without(axes, self._axes), *self.axes]
         return Indexed(self.arranged(whole), whole)
 
+    def stored(self, axes: Axes | None = None) -> Indexed:
+        """This value, written out in the order of `axes` or of its own."""
+        axes = self.axes if axes is None else axes
+        return Indexed(Term(Copy(), [self.arranged(axes)]), axes)
+
     def relayout(self, groups: Sequence[Axes], unit: Sequence[int] = (-1,)) -> Work:
         """The copy that a library kernel needs to read this value with one dimension per group.
 

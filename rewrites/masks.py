@@ -13,7 +13,7 @@ import torch
 
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.axes import Axes, Axis, among, leaves, union, without
-from eqsat_fx.rewrites.indexed import Copy, Indexed
+from eqsat_fx.rewrites.indexed import Indexed
 from eqsat_fx.rewrites.layout import is_strided
 from eqsat_fx.rewrites.linear import Linear, Order
 from eqsat_fx.rewrites.operators.attention import MASKING, MODERATE, Parts
@@ -33,7 +33,6 @@ from eqsat_fx.rewrites.operators.reductions import reduce, rowwise, total
 from eqsat_fx.rewrites.ranges import ABSORBING, Region, bounds
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.sizes import at_most, normal
-from eqsat_fx.rewrites.term import Term
 
 aten = torch.ops.aten
 
@@ -133,8 +132,7 @@ def stored(bias: Indexed, parts: Parts) -> Indexed:
     if not matrix[1] or is_strided(bias.axes, matrix, [1]):
         return bias
     order = without(among(union(parts.q.axes, bias.axes), bias.axes), union(*matrix))
-    order += union(*matrix)
-    return Indexed(Term(Copy(), [bias.arranged(order)]), order)
+    return bias.stored([*order, *union(*matrix)])
 
 
 def _share(parts: Parts, peak: Indexed, resolution: float) -> Indexed:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from eqsat_fx.rewrites.axes import Axes, Axis, among, leaves
-from eqsat_fx.rewrites.indexed import UNSIGNED, Copy, Indexed
+from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed
 from eqsat_fx.rewrites.operators.constants import Iota
 from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, add
@@ -64,7 +64,7 @@ def by_offset(value: Indexed, rows: Axes = ()) -> tuple[Grid, Indexed]:
 def windows(vector: Indexed, offset: Axis, along: Axis, step: Size, window: Axis) -> Indexed:
     """Stretches of `vector`: the last one along `along` begins at 0, and the others `step` on."""
     others = [axis for axis in vector.axes if axis is not offset]
-    stored = Indexed(Term(Copy(), [vector.arranged([*others, offset])]), [*others, offset])
+    stored = vector.stored([*others, offset])
     places = _steps(window, 0, 1, vector.term)
     if along.size != 1:
         places = add(_steps(along, step * (along.size - 1), -step, vector.term), places)

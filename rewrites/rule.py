@@ -48,6 +48,8 @@ class Rule:
     """The result is a normal form, which takes the place of the matched term."""
     defines: bool = False
     """The matched term stays, but readers are to see the result in its place."""
+    is_minor: bool = False
+    """Only tidies the results of other rules, which a report therefore names first."""
     together: Callable[..., Hashable] | None = None
     """Groups matches by a key, and hands `apply` each group as one list: an n-ary step."""
     facts: Callable[[], Iterable[Any]] | None = None

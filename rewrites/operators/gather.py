@@ -32,7 +32,7 @@ class Gather(Labelled):
 
     @property
     def shows_strides(self) -> bool:
-        """With a transposed index the result is transposed too, though a fake tensor's is not."""
+        """Advanced indexing lays its result out as the index is."""
         return self.target is not aten.index_select.default
 
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:

@@ -85,8 +85,9 @@ class Pointwise(Labelled):
     def work(self, term: Term) -> Work:
         if self.name == "detach":
             return Work()
-        steps = _SLOW.get(self.name, 1) + _CACHE_MISS * len(scattered_reads(term))
-        steps += _TRANSPOSE * len(_transposed_reads(term)) + _UNPACK * unpacks_mask(term)
+        steps = _SLOW.get(self.name, 1) + _UNPACK * unpacks_mask(term)
+        for i in transposed_reads(term):
+            steps += _TRANSPOSE + _CACHE_MISS * is_gathered(term.operands[i])
         steps += sum(slow_steps(x) for x in map(source, term.operands) if x.numel != term.numel)
         work = Work(operations=hint(term.numel) * steps) + loop(term)
         return (
@@ -96,18 +97,15 @@ class Pointwise(Labelled):
         )
 
 
-def scattered_reads(term: Term) -> list[int]:
-    """The large operands that are gathered along their rows, and read here down their columns."""
-
-    def is_gathered(x: Term, depth: int = 3) -> bool:
-        x = source(x)
-        inlined = [y for y in x.operands if y.numel == x.numel and x.op.fusible and depth]
-        return x.op.is_indirect or any(is_gathered(y, depth - 1) for y in inlined)
-
-    return [i for i in _transposed_reads(term) if is_gathered(term.operands[i])]
+def is_gathered(x: Term, depth: int = 3) -> bool:
+    """True if the loop that reads `x` follows an index for each element."""
+    x = source(x)
+    inlined = [y for y in x.operands if y.numel == x.numel and x.op.fusible and depth]
+    return x.op.is_indirect or any(is_gathered(y, depth - 1) for y in inlined)
 
 
-def _transposed_reads(term: Term) -> list[int]:
+def transposed_reads(term: Term) -> list[int]:
+    """The places of the large operands that this loop reads down their columns."""
     if hint(term.numel) < _LARGE or len(term.operands) < 2:
         return []
     _, operands, result, _ = term.op.open(term)
@@ -248,11 +246,6 @@ _LOGICAL = {
 }
 
 
-_FALSE_STRIDES = {"copysign", "heaviside", "ldexp", "logaddexp", "logaddexp2", "xlogy"}
-_FALSE_STRIDES |= {"logit_backward", "special_xlog1py"}
-"""On transposed operands, a fake tensor gets other strides from these than a real one does."""
-
-
 def _as_written(call: Call, target: Any, given: Sequence[Any], **keywords: Any) -> Term:
     require(
         not any(isinstance(x, Shaped | list) for x in keywords.values()), "a keyword is a tensor"
@@ -273,9 +266,6 @@ def lift_pointwise(call: Call, *values: Any, **keywords: Any) -> Term:
     target = _CANONICAL.get(call.target, call.target)
     if call.dtype == torch.bool:
         target = _LOGICAL.get(target, target)
-    floors = keywords.get("rounding_mode") == "floor" and call.dtype.is_floating_point
-    uncertain = floors or target.overloadpacket.__name__ in _FALSE_STRIDES
-    require(not uncertain, "the strides of its result could not be foreseen")
     if "rounding_mode" in keywords and keywords["rounding_mode"] is None:
         target, keywords = aten.div.Tensor, {}
     return _as_written(call, target, values, **keywords)

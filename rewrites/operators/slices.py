@@ -14,6 +14,7 @@ from eqsat_fx.rewrites import layout
 from eqsat_fx.rewrites.axes import Axes, Axis, among, around, extent, fresh, leaves, without
 from eqsat_fx.rewrites.indexed import Indexed, Opened, Structured, source
 from eqsat_fx.rewrites.lifting import Call, Shaped, lifts, unchanged
+from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.sizes import Size, at_most, gcd, normal, product, quotient, runtime
 from eqsat_fx.rewrites.term import Facts, Term, Work
@@ -130,7 +131,7 @@ class Concat(Structured):
         """Inductor computes a fusible piece straight into its place. A gather has paid for that."""
         sources = [source(x) for x in term.operands]
         read = sum(x.nbytes for x, y in zip(term.operands, sources) if not y.op.fusible)
-        paid = sum(y.nbytes for y in sources if y.op.name == "gather")
+        paid = sum(y.nbytes for y in sources if isinstance(y.op, Gather))
         return Work(read=read, written=term.nbytes - paid, loops=1 + len(term.operands) / 4)
 
 

@@ -198,8 +198,9 @@ def floor_scores(term: Term, scores: Term) -> Term:
     require(not is_training(parts), "a clamped score has no gradient")
     require(scores.dtype == term.dtype, "the floor promotes")
     require(parts.is_biased, "the floor can only be meant for a product that overflows")
-    bias = pointwise(torch.ops.aten.maximum.default, parts.bias, _tensor(least, term))
-    fill = max(parts.recipe.fill, bounds(_tensor(least, term)).high)
+    floor = _tensor(least, term)
+    bias = pointwise(torch.ops.aten.maximum.default, parts.bias, floor)
+    fill = max(parts.recipe.fill, bounds(floor).high)
     return _scores(parts.but(bias=bias, fill=fill), f, term.dtype)
 
 

@@ -58,6 +58,7 @@ def _with_bias(y: Indexed, product: Term, bias: Indexed, scale: float) -> Indexe
     named("add").using(Contract),
     law="x @ w + b = addmm(b, x, w)",
     example=Example(lambda x, w, b: x @ w + b, (5, 3), (3, 4), (4,)),
+    is_minor=True,
 )
 def add_in_matmul(addition: Term, product: Term) -> Term:
     y, bias, result = _bias_beside(addition, product, product)
@@ -68,6 +69,7 @@ def add_in_matmul(addition: Term, product: Term) -> Term:
     named("add").using(named("mul").using(Contract)),
     law="(x @ w) * s + b = addmm(b, x, w, alpha=s)",
     example=Example(lambda x, w, b: x @ w * 0.3 + b, (2, 5, 3), (2, 3, 4), (4,)),
+    is_minor=True,
 )
 def scale_in_matmul(addition: Term, scaling: Term, product: Term) -> Term:
     scaled, bias, result = _bias_beside(addition, scaling, product)

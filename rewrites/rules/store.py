@@ -3,13 +3,14 @@
 import torch
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.indexed import Copy, Indexed, View, inlined_steps, opened
+from eqsat_fx.rewrites.indexed import Copy, View, inlined_steps, opened
 from eqsat_fx.rewrites.language import named
 from eqsat_fx.rewrites.operators.pointwise import (
     cast,
     compare,
-    scattered_reads,
+    is_gathered,
     slow_steps,
+    transposed_reads,
     unpacks_mask,
 )
 from eqsat_fx.rewrites.refusal import require
@@ -18,10 +19,6 @@ from eqsat_fx.rewrites.sizes import hint
 from eqsat_fx.rewrites.term import Term
 
 rule = Family("store", phase="normalise")
-
-
-def _stored(x: Indexed) -> Indexed:
-    return Indexed(Term(Copy(), [x.term]), x.axes)
 
 
 @rule(
@@ -46,11 +43,11 @@ def store_before_broadcast(view: Term) -> Term:
     example=Example(lambda x, y: y + x.gather(1, (y > 0).long()).T, (512, 2), (512, 512)),
 )
 def store_before_transposing(term: Term) -> Term:
-    scattered = scattered_reads(term)
+    scattered = [i for i in transposed_reads(term) if is_gathered(term.operands[i])]
     require(scattered, "no gather is read across its rows")
     f = opened(term)
     for i in scattered:
-        f.operands[i] = _stored(f.operands[i].resolved())
+        f.operands[i] = f.operands[i].resolved().stored()
     return f.on(f.operands).arranged(f.result)
 
 
@@ -66,7 +63,7 @@ def store_slow_operand(term: Term) -> Term:
     read = [x.resolved() for x in f.operands]
     slow = [x.dtype and x.term.numel != term.numel and slow_steps(x.term) for x in read]
     require(any(slow), "no slow function is broadcast")
-    operands = [_stored(x) if is_slow else x for x, is_slow in zip(read, slow, strict=True)]
+    operands = [x.stored() if is_slow else x for x, is_slow in zip(read, slow, strict=True)]
     return f.on(operands).arranged(f.result)
 
 
@@ -82,5 +79,5 @@ def store_mask_as_float(term: Term) -> Term:
     require(unpacks_mask(term) and term.dtype == torch.float32, "the mask is cheap to read")
     mask = f.operands[0].resolved()
     require(8 * hint(mask.term.numel) <= hint(term.numel), "the mask is hardly broadcast")
-    stored = _stored(cast(mask, term.dtype))
+    stored = cast(mask, term.dtype).stored()
     return f.on([compare("ne", stored, 0), *f.operands[1:]]).arranged(f.result)

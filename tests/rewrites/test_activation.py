@@ -8,9 +8,9 @@ from tests.oracle import differences
 from tests.rebuilt import Rebuilt
 
 
-def tanhs(fn, training, dtype=torch.float32):
+def tanhs(fn, training):
     def make():
-        x = torch.randn(256, 256, dtype=dtype)
+        x = torch.randn(256, 256)
         x[0, :4] = torch.tensor([torch.inf, -torch.inf, torch.nan, -200])
         return fn, (x.requires_grad_(),)
 
@@ -28,5 +28,6 @@ def test_no_tanh_is_left(fn, training):
 
 
 @pytest.mark.parametrize("fn", [lambda x: x.tanh() + 2, lambda x: 1 - x.tanh() * x.sin().tanh()])
-def test_near_miss_keeps_its_tanh(fn):
-    assert tanhs(fn, False) > 0
+@pytest.mark.parametrize("training", [False, True])
+def test_near_miss_keeps_its_tanh(fn, training):
+    assert tanhs(fn, training) > 0

@@ -68,7 +68,7 @@ SAVINGS = {
     "residual block": (
         lambda *args: block(*args)[:, 0] * 2,
         [(2, 64, 32), *[(32, 32)] * 3, (32, 128), (128, 32)],
-        0.22,
+        0.21 if torch.__version__ < "2.14" else 0.22,  # later ones count more of its operators
     ),
     "mean": (lambda x, w, b: F.linear(x, w, b).mean(1), [(4, 128, 64), (64, 64), (64,)], 0.01),
     "weighted sum": (

@@ -54,8 +54,9 @@ def test_function_of_the_offset_is_computed_once_for_each(law, length, training)
 
 @pytest.mark.parametrize("law", LAWS)
 @pytest.mark.parametrize("index", [lambda i, j: i + j, lambda i, j: (j - i) * (i > 5)])
-def test_function_of_the_position_stays(law, index):
-    assert law not in applied(LAWS[law], index, 256, False)
+@pytest.mark.parametrize("training", [False, True])
+def test_function_of_the_position_stays(law, index, training):
+    assert law not in applied(LAWS[law], index, 256, training)
 
 
 @pytest.mark.parametrize("law", LAWS)

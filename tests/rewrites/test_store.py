@@ -16,16 +16,17 @@ CASES = {
 }
 
 
-def rules(fn):
+def rules(fn, training):
     def make():
-        return fn, (torch.randn(32, 128, 128), torch.randn(128, 128))
+        return fn, (torch.randn(32, 128, 128, requires_grad=True), torch.randn(128, 128))
 
     reports = NewReports()
-    assert differences(make, Rebuilt(), grad=False) == []
+    assert differences(make, Rebuilt(), training) == []
     return reports.rules
 
 
 @pytest.mark.parametrize("rule", CASES)
-def test_only_the_costly_operand_is_stored(rule):
+@pytest.mark.parametrize("training", [False, True])
+def test_only_the_costly_operand_is_stored(rule, training):
     costly, cheap = CASES[rule]
-    assert rule in rules(costly) and rule not in rules(cheap)
+    assert rule in rules(costly, training) and rule not in rules(cheap, training)

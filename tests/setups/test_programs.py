@@ -29,7 +29,9 @@ def test_dynamic_sizes_need_one_compile(grad):
         for length in (9, 5, 32, 70):
             case = lambda length=length: (causal, block_inputs(length))  # noqa: E731
             assert not differences(case, lambda _: compiled, grad)
-    assert rebuilt.compiles == 1 and operators(rebuilt.graphs[0])[FUSED] == 1
+    assert rebuilt.compiles == 1 and rebuilt.operators[f"{FUSED}_backward"] == grad
+    # Where fusing is free, the second stage may leave the first one's call to the backward.
+    assert operators(rebuilt.graphs[0])[FUSED] == 1
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
