@@ -101,6 +101,7 @@ class KernelCall:
             recipe.dropout,
             recipe.draw,
             is_preferred=recipe.dead_rows != "kernel",
+            keeps_nan=recipe.dead_rows != "kernel" or recipe.added,
         )
         return Term(op, terms)
 

@@ -14,6 +14,8 @@ from eqsat_fx.rewrites.sizes import Shape, Size, at_most, hint, normal, runtime
 from eqsat_fx.rewrites.term import Facts, Matmul, Operator, Term, Work
 
 aten = torch.ops.aten
+_VECTOR = 16
+"""The most floats in a register of a CPU."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class FusedAttention(Operator):
     dropout: float = 0.0
     draw: object = None
     is_preferred: bool = False
+    keeps_nan: bool = False
+    """A row of NaN scores must give NaN. With no mask and few keys, the CPU's kernel gives 0."""
 
     @property
     def name(self) -> str:
@@ -55,11 +59,11 @@ class FusedAttention(Operator):
         return _cropped(out, self.shapes[2][3]), logsumexp
 
     def prepared(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        shaped = list(map(layout.reshaped, tensors, self.shapes))
-        return [
-            *(_padded(x, self.width) for x in shaped[:3]),
-            _unit_stride(shaped[3]) if shaped[3:] else None,
-        ]
+        q, k, v, *given = map(layout.reshaped, tensors, self.shapes)
+        mask = _unit_stride(given[0]) if given else None
+        if mask is None and self.keeps_nan and not at_most(_VECTOR, self.shapes[1][2]):
+            mask = aten.full.default([1, 1, 1, k.size(2)], 0, dtype=k.dtype, device=k.device)
+        return [*(_padded(x, self.width) for x in (q, k, v)), mask]
 
     def _on_accelerator(self, q: Any, k: Any, v: Any, mask: Any = None) -> torch.Tensor:
         grouped = self.shapes[0][1] != self.shapes[1][1]

@@ -10,6 +10,7 @@ from bench.workloads.spellings import CASES as SPELLINGS
 from eqsat_fx.rewrites.operators import blocked_backward
 from tests.oracle import differences
 from tests.rebuilt import FUSED, Optimized, Rebuilt
+from tests.soundness.costs import random_costs
 
 B, H, L, D = 2, 4, 48, 16
 LOWEST = torch.finfo(torch.float32).min
@@ -137,6 +138,25 @@ def test_a_hidden_key_may_hold_nan():
         )
 
     assert_fused(make, True)
+
+
+@pytest.mark.parametrize("stage", ["forward", "joint"])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_nan_query_gives_nan_among_few_keys(causal, dynamic, stage):
+    def fn(q, k, v):
+        scores = q @ k.mT
+        return (scores.masked_fill(future(q), -math.inf) if causal else scores).softmax(-1) @ v
+
+    def make():
+        q, k, v = (leaf(B, H, 3, D) for _ in range(3))
+        q.data[0, 0, -1, 0] = math.nan
+        return fn, (q, k, v)
+
+    with random_costs(0, favoured="fuse_attention"):
+        wrap = Rebuilt([stage], dynamic)
+        assert differences(make, wrap, grad=True) == []
+    assert wrap.operators[FUSED]
 
 
 def positions(s):
