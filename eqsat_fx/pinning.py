@@ -31,6 +31,21 @@ def copy_as(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return spaced.copy_(x) if in_place else torch.ops.aten.copy(spaced, x)
 
 
+def with_unit_dims_as(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A view of `x` whose dimensions of size 1 lie among the others as those of `like` do.
+
+    Their strides address nothing, yet they tell a convolution whether its input is channels-last.
+    """
+    units = [dim for dim, size in enumerate(shape_of(like)) if size == 1]
+    order = sorted(range(x.dim()), key=lambda dim: (-hint(normal(like.stride(dim))), dim in units))
+    places = [order.index(dim) for dim in range(x.dim())]
+    unit_places = sorted(places[dim] for dim in units)
+    x = x.permute(order).squeeze(unit_places)
+    for place in unit_places:
+        x = x.unsqueeze(place)
+    return x.permute(places)
+
+
 def lasting_copy(x: torch.Tensor) -> torch.Tensor:
     """A copy that Inductor keeps, where it would remove a `clone`: steps that undo each other."""
     if x.dtype == torch.bool:

@@ -12,10 +12,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from eqsat_fx import internals
 from eqsat_fx.emit import Emitted, Emitter
 from eqsat_fx.encode import Encoded, Verbatim
-from eqsat_fx.pinning import copy_as, lasting_copy, tied_to
+from eqsat_fx.pinning import copy_as, lasting_copy, tied_to, with_unit_dims_as
 from eqsat_fx.rewrites import layout, setting
 from eqsat_fx.rewrites.operators.slices import Slice, split
-from eqsat_fx.rewrites.sizes import hint, normal, product, shape_of
+from eqsat_fx.rewrites.sizes import Shape, hint, normal, product, shape_of
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.values import evaluate, is_plain, storages, strides_of, tensors_in, value_of
 from eqsat_fx.walk import reached
@@ -198,11 +198,16 @@ class _Builder:
                 escapes and not self._may_take(given.value, like)
             ):
                 given = self.emitter.record(lambda x: copy_as(x, like), given)
+            if _all_strides(given.value) != _all_strides(like) and self._has_unknown_reader(node):
+                given = self.emitter.record(lambda x: with_unit_dims_as(x, like), given)
             if escapes:
                 self.owners[internals.storage(given.value)] = internals.storage(like)
             self.emitter.origin = reader
         self.pinned[node] = given
         return given
+
+    def _has_unknown_reader(self, node: fx.Node) -> bool:
+        return any(x.op != "output" and not self.encoded.terms[x].op.parts for x in node.users)
 
     def _may_take(self, value: torch.Tensor, like: torch.Tensor) -> bool:
         own = internals.storage(like)
@@ -264,10 +269,13 @@ def _takes_any_strides(op: Verbatim) -> bool:
 
 def _differs(old: Any, new: Any) -> bool:
     """True if a reader may give another layout or gradient. Even a dimension of 1 can decide."""
-    if not is_plain(old):
-        return False
-    before, after = (tuple(map(normal, x.stride())) for x in (old, new))
-    return before != after or old.requires_grad > new.requires_grad
+    return is_plain(old) and (
+        _all_strides(old) != _all_strides(new) or old.requires_grad > new.requires_grad
+    )
+
+
+def _all_strides(x: torch.Tensor) -> Shape:
+    return tuple(map(normal, x.stride()))
 
 
 def _shares(argument: Any, result: Any) -> bool:

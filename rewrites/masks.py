@@ -57,7 +57,10 @@ class Masking:
 def maskings(parts: Parts, rows: Axes) -> Iterator[Masking]:
     """The correct ways to mask, for a kernel whose rows are the axes `rows`."""
     parts = _within(parts, Region())
-    healthy = parts.recipe.dead_rows == "kernel" or _keeps_a_score(parts, rows)
+    as_written = parts.recipe.dead_rows == "kernel"
+    lifts = MODERATE**2 < bounds(parts.bias).high < math.inf
+    require(as_written or not lifts, "a huge positive mask would absorb the scores")
+    healthy = as_written or _keeps_a_score(parts, rows)
     keys, on_cpu = parts.keys, parts.q.term.device.type == "cpu"
     if len(leaves(rows)) == len(keys) == 1 and parts.recipe.scale > 0:
         (i,), (j,) = leaves(rows), keys
@@ -121,7 +124,7 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     shift = where(all_minus_inf, constant(0, peak.dtype, device), peak)
     masking = replace(masking, mask=pointwise(aten.sub.Tensor, given.bias, shift))
     if recipe.added:
-        masking = replace(masking, live_queries=compare("gt", peak, -16 / recipe.resolution))
+        masking = replace(masking, live_queries=negation(_absorbs(peak, recipe.resolution)))
     return masking
 
 
@@ -137,8 +140,13 @@ def stored(bias: Indexed, parts: Parts) -> Indexed:
 
 def _share(parts: Parts, peak: Indexed, resolution: float) -> Indexed:
     ties = total(cast(compare("eq", parts.bias, peak), torch.float32), parts.keys)
-    absorbed = compare("lt", peak, -16 / resolution)
-    return cast(where(absorbed, pointwise(aten.reciprocal.default, ties), 1), parts.q.dtype)
+    share = where(_absorbs(peak, resolution), pointwise(aten.reciprocal.default, ties), 1)
+    return cast(share, parts.q.dtype)
+
+
+def _absorbs(mask: Indexed, resolution: float) -> Indexed:
+    """Where adding `mask` leaves nothing of a score."""
+    return compare("gt", pointwise(aten.abs.default, mask), 16 / resolution)
 
 
 def _dead(bias: Indexed, parts: Parts) -> Indexed:

@@ -126,6 +126,15 @@ def test_wholly_masked_rows_by_the_joint_route(mask):
     assert_fused(lambda: (fn, (*qkv(), left_padding())), True, stages=["joint"])
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_huge_positive_mask_spreads_the_gradient_as_in_eager(dtype):
+    def make():
+        args = (*qkv(), left_padding().to(dtype))
+        return lambda q, k, v, keep: (q @ k.mT + keep * 1e30).softmax(-1) @ v, args
+
+    assert differences(make, Rebuilt(), grad=True) == []
+
+
 def test_a_hidden_key_may_hold_nan():
     def make():
         q, k, v = qkv()

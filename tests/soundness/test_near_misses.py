@@ -123,6 +123,18 @@ class Leaves(nn.Module):
         return self.relu(x * 1) + x, self.flatten(x + 0), x.sin() * 1, self.norm(x.clone())
 
 
+@pytest.mark.parametrize("numerics", ["exact", "rounding"])
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+def test_one_channel_stays_last(convolve, numerics):
+    def make():
+        weight = torch.randn((4, 1, 3, 3) if convolve is F.conv2d else (1, 4, 3, 3))
+        args = torch.randn(2, 8, 8, 1), weight
+        return lambda x, w: convolve((x * 1).permute(0, 3, 1, 2).contiguous()[:], w), args
+
+    got = observe(make, Optimized(numerics=numerics), False)
+    assert not mismatches(observe(make, lambda f: f, False), got, 1e-5 * (numerics != "exact"))
+
+
 def test_modules_that_write_to_their_input_or_give_a_view_of_it():
     def optimized(module):
         example = torch.randn(2, 3, 4)
