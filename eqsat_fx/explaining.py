@@ -1,10 +1,9 @@
 """`explain`: what the optimizer would do to a model, and why."""
 
-import types
 from collections.abc import Mapping
 from typing import Any
 
-import torch
+from torch.export import ExportedProgram
 
 from eqsat_fx import internals
 from eqsat_fx.api import Prepared, Program, prepare
@@ -40,19 +39,6 @@ def prepared_call(
     given = dict(options or {})
     tracing = {name: given.pop(name) for name in _TRACING if name in given}
     chosen = Options.of(given, _TRACING)
-    if isinstance(model, torch.export.ExportedProgram) and not (args or kwargs):
+    if isinstance(model, ExportedProgram) and not (args or kwargs):
         return prepare(model, **tracing), chosen
-    return prepare(_named_forward(model), args, kwargs, **tracing), chosen
-
-
-def _named_forward(model: Program) -> Program:
-    """`torch.export` records the source lines of functions that are called `forward` only."""
-    if not isinstance(model, types.FunctionType):
-        return model
-    code = model.__code__.replace(co_name="forward")
-    renamed = types.FunctionType(
-        code, model.__globals__, model.__name__, model.__defaults__, model.__closure__
-    )
-    renamed.__kwdefaults__ = model.__kwdefaults__
-    renamed.__dict__.update(model.__dict__)
-    return renamed
+    return prepare(model, args, kwargs, **tracing), chosen

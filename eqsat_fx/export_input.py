@@ -1,6 +1,7 @@
 """Prepares an `ExportedProgram` for the engine, and makes one of the result."""
 
 import copy
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -38,9 +39,22 @@ def exported(
 
 def _holding(function: Callable[..., Any]) -> nn.Module:
     class Function(nn.Module):
-        forward = staticmethod(function)
+        forward = staticmethod(_named_forward(function))
 
     return Function()
+
+
+def _named_forward(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.export` records the source lines of functions that are called `forward` only."""
+    if not isinstance(function, types.FunctionType):
+        return function
+    code = function.__code__.replace(co_name="forward")
+    renamed = types.FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    renamed.__kwdefaults__ = function.__kwdefaults__
+    renamed.__dict__.update(function.__dict__)
+    return renamed
 
 
 class ExportInput:

@@ -40,6 +40,8 @@ def test_a_rewrite_names_its_rule_its_line_and_its_nodes():
     (rewrite,) = report.rewrites
     line = inspect.getsourcelines(attention)[1] + 2
     assert rewrite.source == f"{__file__}:{line}: return weights @ v"
+    optimized = eqsat_fx.optimize(attention, [torch.randn(shape) for shape in QKV], strict=True)
+    assert optimized.report.rewrites[0].source == rewrite.source
     assert rewrite.rule == "fuse_attention" and "scale_scores" in rewrite.rules
     assert {"matmul", "div", "softmax", "matmul_1"} <= set(rewrite.removed)
     assert any("scaled_dot_product" in name for name in rewrite.added)
