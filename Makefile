@@ -49,7 +49,7 @@ bench: $(VENV)/.with-bench
 
 # Cold and warm compile time of a training step, beside Inductor's.
 bench-compile: $(VENV)/.with-bench
-	$(BIN)/python -m bench --modes training --peers inductor eqsat --measure cold warm \
+	$(BIN)/python -m bench --modes training --peers inductor eqsat --measure warm --compiles 3 \
 		--cases feature_towers split_norm_stack gpt2_small gpt2_small_sdpa $(ARGS)
 
 docs/rules.md: $(VENV)/.with-base

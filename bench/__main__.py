@@ -47,6 +47,7 @@ def parse(argv):
         help="add eqsat with these options, as the peer eqsat-NAME")  # fmt: skip
     add("--threads", nargs="+", type=int)
     add("--rounds", type=int, default=9, help="interleaved rounds (default: 9)")
+    add("--compiles", type=int, default=1, help="repeats of each compile time (default: 1)")
     add("--measure", nargs="+", default=["time"], choices=MEASURES,
         help="all but time take a process for each peer; warm includes cold")  # fmt: skip
     add("--output", type=Path, default=Path("results/bench.json"), help="default: %(default)s")
@@ -54,6 +55,8 @@ def parse(argv):
     args = parser.parse_args(argv)
     if args.rounds < 2:
         parser.error("--rounds must be at least 2, for a spread")
+    if args.compiles < 1:
+        parser.error("--compiles must be at least 1")
     if args.report and not args.output.exists():
         parser.error(f"nothing to report: {args.output} does not exist")
 
@@ -81,7 +84,8 @@ def measure(args, case, mode, threads, flops_per_second):
         timed = {"inductor": PEERS["inductor"]} | peers
         parts["time"] = measure_time(program, timed, training, args.rounds, flops_per_second)
     if {"cold", "warm"} & set(args.measure):
-        parts["compile"] = measure_compile(case, peers, training, threads, "warm" in args.measure)
+        warm = "warm" in args.measure
+        parts["compile"] = measure_compile(case, peers, training, threads, warm, args.compiles)
     if "memory" in args.measure:
         parts["memory"] = measure_memory(case, peers, training, threads)
     key = {"group": GROUP_OF[case], "mode": mode, "threads": threads, "case": case}

@@ -53,13 +53,20 @@ def measure_time(program, peers, training, rounds, flops_per_second):
     return results
 
 
-def measure_compile(case, peers, training, threads, warm):
-    results = {}
-    for name, peer in peers.items():
-        if peer.backend != "eager":
-            with recording_failure(results, name):
-                results[name] = isolated.compile_seconds(peer, case, training, threads, warm)
-    return results
+def measure_compile(case, peers, training, threads, warm, repeats):
+    """The median seconds of each peer, and every run. The peers take turns to go first."""
+    runs = {name: [] for name, peer in peers.items() if peer.backend != "eager"}
+    failed = {}
+    for turn in range(repeats):
+        for name in [name for name in runs if name not in failed][:: (-1) ** turn]:
+            with recording_failure(failed, name):
+                seconds = isolated.compile_seconds(peers[name], case, training, threads, warm)
+                runs[name].append(seconds)
+
+    def medians(own):
+        return {state: statistics.median(run[state] for run in own) for state in own[0]}
+
+    return {name: failed.get(name) or medians(own) | {"runs": own} for name, own in runs.items()}
 
 
 def measure_memory(case, peers, training, threads):

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from bench import isolated
 from bench.catalogue import Program, build
 from bench.kernels import count_kernels
-from bench.measure import measure_time
+from bench.measure import measure_compile, measure_time
 from bench.peers import PEERS, Peer
 from bench.step import Step
 from bench.timing import speedup
@@ -34,6 +35,19 @@ def test_each_peer_runs_its_own_graph_and_a_crash_stops_no_other():
     assert not results["wrong"]["matches"]
     assert "no compiler today" in results["broken"]["error"]
     assert results["inductor"]["over"]["inductor"]["median"] == 1
+
+
+def test_compiles_take_turns_and_give_their_median(monkeypatch):
+    order, seconds = [], {"a": [1, 9, 2], "b": [5, 4, 6], "broken": []}
+
+    def compile_seconds(peer, *_):
+        order.append(peer.backend)
+        return {"cold": seconds[peer.backend].pop()}
+
+    monkeypatch.setattr(isolated, "compile_seconds", compile_seconds)
+    results = measure_compile("", {name: Peer(name) for name in seconds}, True, 1, False, 3)
+    assert order == ["a", "b", "broken", "b", "a", "a", "b"]
+    assert (results["a"]["cold"], results["b"]["cold"]) == (2, 5) and "error" in results["broken"]
 
 
 def test_a_wrong_gradient_of_a_closed_over_weight_is_caught():
