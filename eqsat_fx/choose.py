@@ -10,6 +10,7 @@ from eqsat_fx.extract.solve import extract
 from eqsat_fx.rewrites.indexed import Copy, View
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.term import Term
+from eqsat_fx.walk import reached
 
 FLOOR = 1e-9
 """The least that a term costs, so that of two equal programs the shorter wins."""
@@ -101,13 +102,8 @@ def _is_fusible(term: Term) -> bool:
 def choose(priced: Priced, time_limit: float, *, exact: bool = True) -> Choice:
     selection = extract(priced.graph, start=priced.written, time_limit=time_limit, exact=exact)
     terms, nodes = priced.terms, priced.graph.nodes
-    written: dict[Term, Term] = {}
-    pending = list(priced.graph.roots)
-    while pending:
-        index = priced.written[pending.pop()]
-        if terms[index].eclass not in written:
-            written[terms[index].eclass] = terms[index]
-            pending += nodes[index].children
+    needed = reached(priced.graph.roots, lambda eclass: nodes[priced.written[eclass]].children)
+    written = {term.eclass: term for term in (terms[priced.written[x]] for x in needed)}
     chosen = {terms[index].eclass: terms[index] for index in selection.choices.values()}
     costs = {term: node.cost for term, node in zip(terms, nodes, strict=True)}
     return Choice(chosen, written, costs, selection.optimal)

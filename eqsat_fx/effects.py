@@ -20,6 +20,7 @@ from eqsat_fx.values import (
     tensors_in,
     value_of,
 )
+from eqsat_fx.walk import reached
 
 _READS_STORAGE = ("as_strided", "resize", "set", "_reshape_alias", "view_as_complex", "is_set_to")
 _WRITES_LATER = ("auto_functionalized", "triton_kernel_wrapper", "register_hook", "retain_grad")
@@ -142,14 +143,11 @@ def _is_placed_by_hand(node: fx.Node) -> bool:
 
 def _between(owner: fx.Node, outputs: list[fx.Node], views: set[fx.Node]) -> set[fx.Node]:
     """The views that lead from `owner` to `outputs`."""
-    chain: set[fx.Node] = set()
-    pending = list(outputs)
-    while pending:
-        node = pending.pop()
-        if node in views and node is not owner and node not in chain:
-            chain.add(node)
-            pending += node.all_input_nodes
-    return chain
+
+    def inner(nodes: list[fx.Node]) -> list[fx.Node]:
+        return [node for node in nodes if node in views and node is not owner]
+
+    return set(reached(inner(outputs), lambda node: inner(node.all_input_nodes)))
 
 
 def _repeats(view: fx.Node, kept: set[fx.Node]) -> bool:

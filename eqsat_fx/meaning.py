@@ -23,6 +23,7 @@ aten = torch.ops.aten
 Meaning = Term | Sequence[Term | None]
 _FALSE_STRIDES = {"copysign", "heaviside", "ldexp", "logaddexp", "logaddexp2", "xlogy"}
 _FALSE_STRIDES |= {"logit_backward", "special_xlog1py"}
+"""Pointwise operators whose fake results do not follow the strides of their operands."""
 
 
 def meaning(trace: Trace, inputs: Sequence[Term], symbols: Symbols) -> Meaning:
@@ -118,9 +119,22 @@ def _has_false_strides(call: Recorded) -> bool:
     if call.target in (aten.index.Tensor, aten._unsafe_index.Tensor):
         steps = [[hint(n) for n in strides_of(x) if n != 0] for x in tensors_in(call.args[1])]
         return any(strides != sorted(strides, reverse=True) for strides in steps)
+    if any(map(_has_one_channel_last, tensors_in(call.result))):
+        return True
+    if call.target is aten.convolution.default:
+        return any(map(_has_one_channel_last, call.args[:2]))
     if call.kwargs.get("rounding_mode") == "floor":
         return call.result.is_floating_point()
     return call.target.overloadpacket.__name__.removesuffix("_") in _FALSE_STRIDES
+
+
+def _has_one_channel_last(x: torch.Tensor) -> bool:
+    """Such an image is contiguous too. Which layout a convolution sees in it hangs on the stride
+    of its channel, where fake tensors and real ones often differ."""
+    shape = shape_of(x)
+    if not is_plain(x) or len(shape) not in (4, 5) or shape[1] != 1 or shape[-1] == 1:
+        return False
+    return normal(x.stride(1)) == normal(x.stride(-1)) == 1
 
 
 @cache

@@ -1,6 +1,7 @@
 """Gives a rewritten value the strides and the gradient that the program's own had."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 
@@ -18,7 +19,10 @@ def copy_as(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         thin = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
         return copy_as(x[thin], like[thin]).expand(like.shape)
     order = sorted(range(x.dim()), key=lambda dim: -hint(normal(like.stride(dim))))
-    if order == sorted(order):
+    steps = [hint(normal(x.stride(dim))) for dim in order if shape[dim] != 1]
+    if all(outer > inner for outer, inner in pairwise([*steps, 0])):
+        dense = x.clone()  # follows the real strides too, where the fake ones are false
+    elif order == sorted(order):
         dense = x.clone(memory_format=torch.contiguous_format)
     else:
         dense = x.permute(order).clone(memory_format=torch.contiguous_format)

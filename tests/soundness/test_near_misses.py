@@ -93,6 +93,10 @@ CASES = {
     ),
     "reshaped in place after it is read": (reshaped_in_place, (7, 1, 4)),
     "transposed index": (lambda x: x[(torch.arange(12).view(3, 4) % 5).T], (5,)),
+    "copy after a transposed index": (
+        lambda x: x[(torch.arange(12).view(3, 4) % 5).T][:, :-1].clone(),
+        (5,),
+    ),
     "division by a zero that is never gathered": (skipped_zero, (3, 2)),
 }
 
@@ -123,13 +127,25 @@ class Leaves(nn.Module):
         return self.relu(x * 1) + x, self.flatten(x + 0), x.sin() * 1, self.norm(x.clone())
 
 
+STEPS = {
+    "none": lambda x: x,
+    "slice": lambda x: x.contiguous()[:],
+    "view": lambda x: x.contiguous()[:].view(x.shape),
+    "sin": lambda x: x.sin(),
+    "slice and sin": lambda x: x.contiguous()[:].sin(),
+    "no-op": lambda x: x * 1,
+    "clone": lambda x: x.clone(),
+}
+
+
 @pytest.mark.parametrize("numerics", ["exact", "rounding"])
 @pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
-def test_one_channel_stays_last(convolve, numerics):
+@pytest.mark.parametrize("step", STEPS)
+def test_a_single_channel_decides_the_layout_as_in_eager(step, convolve, numerics):
     def make():
         weight = torch.randn((4, 1, 3, 3) if convolve is F.conv2d else (1, 4, 3, 3))
         args = torch.randn(2, 8, 8, 1), weight
-        return lambda x, w: convolve((x * 1).permute(0, 3, 1, 2).contiguous()[:], w), args
+        return lambda x, w: convolve(STEPS[step]((x * 1).permute(0, 3, 1, 2)), w), args
 
     got = observe(make, Optimized(numerics=numerics), False)
     assert not mismatches(observe(make, lambda f: f, False), got, 1e-5 * (numerics != "exact"))
