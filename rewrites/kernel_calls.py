@@ -166,12 +166,16 @@ class KernelCall:
         return [_zeroed(dq, masking.live_queries), _zeroed(dk, masking.live_keys), dv]
 
 
+def free_axes(parts: Parts) -> tuple[list[Axis], list[Axis], list[Axis]]:
+    """The axes that the queries share with K or V, those of the queries alone, and of V alone."""
+    scores = without(union(*(x.axes for x in parts.operands[:4])), parts.coupled)
+    shared = among(scores, [*parts.k.axes, *parts.v.axes])
+    return shared, without(scores, shared), without(parts.v.axes, [*scores, *parts.keys])
+
+
 def kernel_calls(parts: Parts) -> list[KernelCall]:
     """Every call that is correct and worth pricing. Refuses if there is none."""
-    scores = without(union(*(x.axes for x in parts.operands[:4])), parts.coupled)
-    values = without(parts.v.axes, [*scores, *parts.keys])
-    shared = among(scores, [*parts.k.axes, *parts.v.axes])
-    queries = without(scores, shared)
+    shared, queries, values = free_axes(parts)
     _require_kernel(parts, values)
     longest = sorted(queries, key=lambda axis: -hint(axis.size))[:2] if len(queries) > 1 else []
     calls, refusal = [], None

@@ -2,7 +2,8 @@
 
 The kernel only adds a mask. That equals a fill while the row keeps one moderate score. A row that
 keeps none is *dead*: there eager gives NaN for -inf and an even spread for a huge finite mask, and
-the kernel's saved logsumexp has lost the digits that its backward needs.
+the kernel's saved logsumexp has lost the digits that its backward needs. A huge positive mask
+*lifts* its row, to the same effect.
 """
 
 import math
@@ -16,7 +17,7 @@ from eqsat_fx.rewrites.axes import Axes, Axis, among, leaves, union, without
 from eqsat_fx.rewrites.indexed import Indexed
 from eqsat_fx.rewrites.layout import is_strided
 from eqsat_fx.rewrites.linear import Linear, Order
-from eqsat_fx.rewrites.operators.attention import MASKING, MODERATE, Parts
+from eqsat_fx.rewrites.operators.attention import ABSORBED, MASKING, MODERATE, Parts
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
 from eqsat_fx.rewrites.operators.pointwise import (
     Pointwise,
@@ -24,6 +25,8 @@ from eqsat_fx.rewrites.operators.pointwise import (
     cast,
     compare,
     conjunction,
+    detach,
+    disjunction,
     mul,
     negation,
     pointwise,
@@ -58,9 +61,7 @@ def maskings(parts: Parts, rows: Axes) -> Iterator[Masking]:
     """The correct ways to mask, for a kernel whose rows are the axes `rows`."""
     parts = _within(parts, Region())
     as_written = parts.recipe.dead_rows == "kernel"
-    lifts = MODERATE**2 < bounds(parts.bias).high < math.inf
-    require(as_written or not lifts, "a huge positive mask would absorb the scores")
-    healthy = as_written or _keeps_a_score(parts, rows)
+    healthy = as_written or (_keeps_a_score(parts, rows) and not parts.may_be_lifted)
     keys, on_cpu = parts.keys, parts.q.term.device.type == "cpu"
     if len(leaves(rows)) == len(keys) == 1 and parts.recipe.scale > 0:
         (i,), (j,) = leaves(rows), keys
@@ -78,7 +79,7 @@ def maskings(parts: Parts, rows: Axes) -> Iterator[Masking]:
             and parts.recipe.dead_rows == "nan"
         ):
             halves = past, _within(parts, Region(Order(j, i, 1)))
-            flags = _dead_so_far(past, i, j)
+            flags = _dead_up_to_diagonal(past, i, j)
             yield replace(_masking(past, parts, True), causal=True, recomputed=flags, halves=halves)
     yield _masking(parts, parts, healthy)
 
@@ -146,22 +147,31 @@ def _share(parts: Parts, peak: Indexed, resolution: float) -> Indexed:
 
 def _absorbs(mask: Indexed, resolution: float) -> Indexed:
     """Where adding `mask` leaves nothing of a score."""
-    return compare("gt", pointwise(aten.abs.default, mask), 16 / resolution)
+    return compare("gt", pointwise(aten.abs.default, mask), ABSORBED / resolution)
 
 
 def _dead(bias: Indexed, parts: Parts) -> Indexed:
     kept = where(parts.keep, bias, -math.inf) if parts.is_filled else bias
-    return compare("lt", reduce("amax", kept, among(kept.axes, parts.keys)), -MODERATE)
+    dead = compare("lt", reduce("amax", kept, among(kept.axes, parts.keys)), -MODERATE)
+    return disjunction(dead, _any(_lifts(bias, parts), parts.keys)) if parts.may_be_lifted else dead
 
 
-def _dead_so_far(past: Parts, row: Axis, key: Axis) -> Indexed:
-    """The rows that keep no moderate score up to the diagonal."""
-    live = conjunction(past.keep, compare("ge", past.bias, -MODERATE))
-    if live.varies_along([row]) or row.size != key.size:
-        seen = compare("ge", *(positions([axis], past.q.term.device) for axis in (row, key)))
-        return negation(_any(conjunction(live, seen), [key]))
-    count = rowwise("cumsum", cast(live, torch.int64), [key])
-    return compare("eq", Indexed(count.term, [row if a is key else a for a in count.axes]), 0)
+def _dead_up_to_diagonal(past: Parts, row: Axis, key: Axis) -> Indexed:
+    def nowhere(flags: Indexed) -> Indexed:
+        if flags.varies_along([row]) or row.size != key.size:
+            seen = compare("ge", *(positions([axis], past.q.term.device) for axis in (row, key)))
+            return negation(_any(conjunction(flags, seen), [key]))
+        count = rowwise("cumsum", cast(flags, torch.int64), [key])
+        return compare("eq", Indexed(count.term, [row if a is key else a for a in count.axes]), 0)
+
+    dead = nowhere(conjunction(past.keep, compare("ge", past.bias, -MODERATE)))
+    if not past.may_be_lifted:
+        return dead
+    return disjunction(dead, negation(nowhere(_lifts(past.bias, past))))
+
+
+def _lifts(mask: Indexed, parts: Parts) -> Indexed:
+    return compare("gt", mask, ABSORBED / parts.recipe.resolution)
 
 
 def _any(flags: Indexed, over: Axes) -> Indexed:
@@ -225,6 +235,6 @@ def _simplified(x: Indexed, region: Region, depth: int = 8) -> Indexed:
 
 def with_share(out: Indexed, share: Indexed) -> Indexed:
     """`out`, passing on only `share` of its gradient."""
-    fixed = pointwise(aten.detach.default, out)
+    fixed = detach(out)
     damped = add(fixed, mul(pointwise(aten.sub.Tensor, out, fixed), share))
     return where(compare("eq", share, 1), out, damped)

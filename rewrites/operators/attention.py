@@ -21,6 +21,7 @@ from eqsat_fx.rewrites.lifting import Call, Shaped, lifts
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
 from eqsat_fx.rewrites.operators.fused import FusedAttention
 from eqsat_fx.rewrites.operators.pointwise import compare, where
+from eqsat_fx.rewrites.ranges import bounds
 from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.sizes import hint, quotient
 from eqsat_fx.rewrites.term import Facts, Operator, Term, Work
@@ -30,6 +31,8 @@ MODERATE = 1e3
 """A bias above minus this leaves a score its digits."""
 MASKING = -9e3
 """A score at or below this gets weight 0 beside a moderate one."""
+ABSORBED = 16
+"""A score is lost in a sum whose rounding step is above this."""
 
 
 class Recipe(NamedTuple):
@@ -95,6 +98,11 @@ class Parts:
     @property
     def is_filled(self) -> bool:
         return number(self.keep) is not True
+
+    @property
+    def may_be_lifted(self) -> bool:
+        """True unless the bias is provably too low to absorb a score from above."""
+        return bounds(self.bias).high * self.recipe.resolution > ABSORBED
 
     def but(self, **changes: Any) -> "Parts":
         """With some operands, or fields of the recipe, changed."""

@@ -210,6 +210,10 @@ def conjunction(a: Indexed, b: Indexed) -> Indexed:
     return b if number(a) is True else pointwise(aten.logical_and.default, a, b)
 
 
+def disjunction(a: Indexed, b: Indexed) -> Indexed:
+    return pointwise(aten.logical_or.default, a, b)
+
+
 def where(condition: Indexed, a: Indexed, b: Any) -> Indexed:
     if not isinstance(b, Indexed):
         b = constant(b, a.dtype, a.term.device)

@@ -157,7 +157,8 @@ def bias_scores(term: Term, scores: Term) -> Term:
         parts, bias = (parts, mul(bias, -1)) if place == 0 else (_scaled(parts, -1), bias)
     added = parts.recipe.added or bounds(bias).low < -MODERATE
     bias = add(cast(parts.bias, term.dtype), bias) if parts.is_biased else bias
-    return _scores(_masked(parts, term.dtype, bias=bias, added=added), f, term.dtype)
+    parts = _masked(parts, term.dtype, bias=bias)
+    return _scores(parts.but(added=added or parts.may_be_lifted), f, term.dtype)
 
 
 @rule(

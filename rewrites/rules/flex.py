@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.axes import Axis, among, extent, union, without
+from eqsat_fx.rewrites.axes import Axis, extent, without
 from eqsat_fx.rewrites.bands import Band, Inside, band_of
 from eqsat_fx.rewrites.indexed import opened
-from eqsat_fx.rewrites.kernel_calls import Dimensions, KernelCall
+from eqsat_fx.rewrites.kernel_calls import Dimensions, KernelCall, free_axes
 from eqsat_fx.rewrites.linear import Order
 from eqsat_fx.rewrites.masks import Masking, maskings
 from eqsat_fx.rewrites.operators.attention import MASKING, MODERATE, Attention, Parts
@@ -91,10 +91,7 @@ def _cpu_has_kernel() -> bool:
 
 def _dimensions(parts: Parts) -> Dimensions:
     """The rows are the longest axis of the queries alone, and the others share key heads."""
-    scores = without(union(*(x.axes for x in parts.operands[:4])), parts.coupled)
-    values = without(parts.v.axes, [*scores, *parts.keys])
-    shared = among(scores, [*parts.k.axes, *parts.v.axes])
-    queries = without(scores, shared)
+    shared, queries, values = free_axes(parts)
     require(queries and len(parts.keys) == 1, "the rows or the keys are not one axis")
     rows = [max(queries, key=lambda axis: axis.size)]
     long = min(extent(rows), extent(parts.keys)) >= BLOCK
@@ -114,7 +111,8 @@ def _maskings(parts: Parts, i: Axis, j: Axis) -> Iterator[tuple[Band, Masking]]:
     band = band_of(parts.bias, i, j, MASKING)
     inside = Inside(band, i, j)
     bias = inside.range(parts.bias)
-    if band.reaches_every_row and inside.range(parts.keep).low == 1 and bias.low > -MODERATE:
+    moderate = bias.low > -MODERATE and not parts.may_be_lifted
+    if band.reaches_every_row and inside.range(parts.keep).low == 1 and moderate:
         yield band, Masking(None if bias.value == 0 else parts.bias)
         return
     band = band_of(parts.bias, i, j, -math.inf)

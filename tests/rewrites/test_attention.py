@@ -126,13 +126,23 @@ def test_wholly_masked_rows_by_the_joint_route(mask):
     assert_fused(lambda: (fn, (*qkv(), left_padding())), True, stages=["joint"])
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
-def test_a_huge_positive_mask_spreads_the_gradient_as_in_eager(dtype):
-    def make():
-        args = (*qkv(), left_padding().to(dtype))
-        return lambda q, k, v, keep: (q @ k.mT + keep * 1e30).softmax(-1) @ v, args
+LIFTS = {
+    "alone": lambda s, lift: s + lift,
+    "beside a moderate key": lambda s, lift: s + F.pad(lift[..., 1:], (1, 0)),
+    "causal": lambda s, lift: (s + lift).masked_fill(future(s), -math.inf),
+    "causal and finite": lambda s, lift: s.masked_fill(future(s), -1e9) + lift / 1e20,
+    "filled": lambda s, lift: (s + lift).masked_fill(torch.arange(L) % 3 == 0, -1e9),
+}
 
-    assert differences(make, Rebuilt(), grad=True) == []
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+@pytest.mark.parametrize("mask", LIFTS)
+def test_a_huge_positive_mask_spreads_the_weights_as_in_eager(mask, dtype, training):
+    def fn(q, k, v, keep):
+        return LIFTS[mask](q @ k.mT / 4, keep * 1e30).softmax(-1) @ v
+
+    assert_fused(lambda: (fn, (*qkv(), left_padding().to(dtype))), training)
 
 
 def test_a_hidden_key_may_hold_nan():
