@@ -5,7 +5,9 @@ import re
 
 import torch
 
-FUSED = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention\w*")
+FUSED = re.compile(
+    r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention\w*|eqsat::onednn_attention"
+)
 
 
 def count_kernels(call):
@@ -29,7 +31,7 @@ def outermost_flops(event):
 def flops(event):
     shapes, values = event.input_shapes, event.concrete_inputs
     match event.name.removeprefix("aten::"):
-        case "mm" | "bmm":
+        case "mm" | "bmm" | "eqsat::onednn_matmul":
             return 2 * math.prod(shapes[0]) * shapes[1][-1]
         case "addmm" | "baddbmm":
             return 2 * math.prod(shapes[1]) * shapes[2][-1]
@@ -40,7 +42,7 @@ def flops(event):
         case "convolution_backward":
             positions = math.prod(shapes[1] if values[7] else shapes[0])
             return 2 * positions * math.prod(shapes[2][1:]) * sum(values[10][:2])
-        case "_scaled_dot_product_flash_attention_for_cpu":
+        case "_scaled_dot_product_flash_attention_for_cpu" | "eqsat::onednn_attention":
             return 2 * product_flops(shapes[0], shapes[1], causal=values[4])
         case "_scaled_dot_product_flash_attention_for_cpu_backward":
             return 5 * product_flops(shapes[1], shapes[2], causal=values[7])

@@ -8,6 +8,8 @@ import time
 
 import torch
 
+from eqsat_fx.rewrites import onednn_kernels
+
 
 def seconds(call, repeats=1):
     start = time.perf_counter()
@@ -41,4 +43,6 @@ def speedup(samples, baseline):
 
 def matmul_flops_per_second(size=1024):
     a, b, out = (torch.randn(size, size) for _ in range(3))
-    return 2 * size**3 / min(seconds(lambda: torch.mm(a, b, out=out)) for _ in range(10))
+    kernels = lambda: torch.mm(a, b, out=out), lambda: torch.ops.eqsat.onednn_matmul(a, b, None)
+    usable = kernels[: 1 + onednn_kernels.is_faster()]
+    return 2 * size**3 / min(seconds(kernel) for kernel in usable for _ in range(10))

@@ -19,6 +19,7 @@ from eqsat_fx import inductor, internals
 from eqsat_fx.emit import EMITTED
 from eqsat_fx.options import NAMES, Options
 from eqsat_fx.report import Report
+from eqsat_fx.rewrites import onednn_kernels
 from eqsat_fx.values import tensors_in, value_of
 
 _REPORTS: deque[Report] = deque(maxlen=1000)
@@ -114,7 +115,9 @@ def _identity(options: Options) -> str | None:
         if any(rule not in RULES for rule in selected):
             return None
         options = replace(options, rules=tuple(rule.name for rule in selected), skip=())
-    return None if callable(options.cost) else f"{_source_digest()} {options}"
+    if callable(options.cost):
+        return None
+    return f"{_source_digest()} {options} {onednn_kernels.is_faster()}"
 
 
 @cache

@@ -35,9 +35,8 @@ class Machine:
         outer, summed = self.half_rate_at
         padded = shape.m * shape.n * shape.k
         padded += outer * shape.k * (shape.m + shape.n) // 2 + summed * shape.m * shape.n
-        return shape.batch * (
-            2 * padded / self.flops.get(dtype.itemsize, self.flops[4]) + self.batch_item
-        )
+        rate = self.flops.get(dtype.itemsize, self.flops[4]) * shape.rate
+        return shape.batch * (2 * padded / rate + self.batch_item)
 
     def traffic_seconds(self, size: float) -> float:
         cached = min(size, self.cache_bytes)

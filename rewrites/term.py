@@ -35,6 +35,8 @@ class Matmul(NamedTuple):
     m: int
     n: int
     k: int
+    rate: float = 1
+    """Its speed, as a multiple of that of torch's own matmul."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Work:
 
     @property
     def flops(self) -> float:
-        return self.operations + sum(2 * b * m * n * k for b, m, n, k in self.matmuls)
+        return self.operations + sum(2 * x.batch * x.m * x.n * x.k for x in self.matmuls)
 
 
 class Operator:

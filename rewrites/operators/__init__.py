@@ -9,6 +9,7 @@ from eqsat_fx.rewrites.operators import (  # noqa: F401
     flex,
     gather,
     masked_rows,
+    onednn,
     pointwise,
     reductions,
     slices,

@@ -15,6 +15,7 @@ from eqsat_fx.rewrites.rules import (
     fold,
     narrow,
     noop,
+    onednn,
     relative,
     softmax,
     store,
@@ -63,6 +64,7 @@ _MODULES = (
     fold,
     store,
     epilogue,
+    onednn,
 )
 RULES: tuple[Rule, ...] = tuple(
     value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule)

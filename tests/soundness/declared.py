@@ -19,6 +19,8 @@ from tests.soundness.costs import random_costs
 from tests.soundness.tensors import LAYOUTS, laid_out, mismatches
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
+ANY_FINITE = 1e30
+"""A tolerance that checks all but the digits. An infinite one, times a value of 0, is NaN."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ class Trial:
             return mismatches(want, got, 0)
         if self.variant.dtype not in TOLERANCES:
             truth = observe(lambda: self.make(torch.float64), lambda f: f, self.differentiable)
-            return mismatches(want, got, math.inf) + _less_accurate(truth[0], want[0], got[0])
+            return mismatches(want, got, ANY_FINITE) + _less_accurate(truth[0], want[0], got[0])
         if self._reorders_non_finite_values and not _is_finite(want[0]):
             # A limit of the kernel: it gives 0 for a row that an infinite q or k makes all -inf.
             excused = (

@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import torch
 from torch import fx
@@ -21,6 +22,7 @@ import eqsat_fx
 from eqsat_fx import pipeline
 from eqsat_fx.fx_input import job_for
 from eqsat_fx.options import Options
+from eqsat_fx.rewrites import onednn_kernels
 from tests.oracle import observe
 from tests.rebuilt import Rebuilt
 from tests.soundness.costs import random_costs
@@ -30,6 +32,12 @@ from tests.soundness.tensors import mismatches
 
 FAST_ROUTES = ("symbolic_trace", "symbolic_trace", "make_fx", "frozen")
 COMPILED_ROUTES = ("both stages", "joint stage", "inference", "dynamic")
+ONEDNN_AT_ANY_SIZE = {
+    "is_faster": torch.backends.mkldnn.is_available,
+    "LEAST_WORK": 0,
+    "LEAST_SIZE": 2,
+    "LEAST_REUSE": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -128,7 +136,10 @@ class Runner:
         for n in sizes:
             want = case.observed(lambda function: function, n)
             try:
-                with nullcontext() if case.cost_seed is None else random_costs(case.cost_seed):
+                with (
+                    nullcontext() if case.cost_seed is None else random_costs(case.cost_seed),
+                    mock.patch.multiple(onednn_kernels, **ONEDNN_AT_ANY_SIZE),
+                ):
                     got = case.observed(self, n)
             except Exception as error:
                 frames = traceback.extract_tb(

@@ -20,6 +20,7 @@ from eqsat_fx.rewrites.operators.epilogue import KERNELS
 from eqsat_fx.rewrites.rules import RULES
 from tests.soundness.declared import Trial, Variant
 
+pytestmark = pytest.mark.usefixtures("onednn")
 ROUNDS = int(os.environ.get("EQSAT_ROUNDS", 1))
 ON_CPU = [rule for rule in RULES if rule.example.device == "cpu"]
 

@@ -1,0 +1,78 @@
+"""Large float32 matmuls and attention on oneDNN, where that is faster than torch's own choice."""
+
+import torch
+
+from eqsat_fx.rewrites import onednn_kernels, setting
+from eqsat_fx.rewrites.axes import Axes, leaves
+from eqsat_fx.rewrites.indexed import Indexed, opened
+from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.operators.constants import Pick
+from eqsat_fx.rewrites.operators.contraction import Contract, Plan, plan
+from eqsat_fx.rewrites.operators.fused import FusedAttention
+from eqsat_fx.rewrites.operators.onednn import OneDnnAttention, onednn_product
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.rule import Example, Family
+from eqsat_fx.rewrites.sizes import hint
+from eqsat_fx.rewrites.term import Term
+
+rule = Family("onednn", phase="kernels")
+
+
+def _require_onednn(term: Term) -> None:
+    known = setting.current()
+    require(known.for_inductor and not known.portable, "the result may run on another machine")
+    require(not known.differentiable, "the operator has no gradient")
+    require(term.device.type == "cpu" and term.dtype == torch.float32, "not float32 on a CPU")
+    require(onednn_kernels.is_faster(), "torch's own matmul is as fast on this CPU")
+
+
+def _plan(x: Indexed, w: Indexed, over: Axes) -> Plan:
+    groups = plan(x.axes, w.axes, over)
+    size = groups.matmul
+    require(onednn_kernels.matmul_pays(size.m, size.n, size.k), "the matmul is small")
+    return groups
+
+
+@rule(
+    Contract,
+    law="x @ w = onednn_matmul(x, w)",
+    example=Example(lambda x, w: x @ w, (300, 128), (128, 200)),
+    is_minor=True,
+)
+def onednn_matmul(product: Term) -> Term:
+    _require_onednn(product)
+    _, (x, w), result, over = opened(product)
+    return onednn_product(_plan(x, w, over), x, w).arranged(result)
+
+
+@rule(
+    named("add").using(Contract),
+    law="x @ w + b = onednn_matmul(x, w, b)",
+    example=Example(lambda x, w, b: x @ w + b, (300, 128), (128, 200), (200,)),
+    is_minor=True,
+)
+def onednn_linear(addition: Term, product: Term) -> Term:
+    _require_onednn(product)
+    _, operands, result, _ = f = opened(addition)
+    require(len(operands) == 2 and addition.numel == product.numel, "the sum has another shape")
+    y, bias = operands[f.position(product)], operands[1 - f.position(product)]
+    require((bias.dtype, bias.term.device) == (y.dtype, y.term.device), "the sum promotes")
+    _, (x, w), _, over = y.open(product)
+    groups = _plan(x, w, over)
+    require(bias.axes == leaves(groups.n), "the bias is not a row")
+    return onednn_product(groups, x, w, bias).arranged(result)
+
+
+@rule(
+    Pick.of(FusedAttention),
+    law="fused_attention(q, k, v) = softmax between two onednn_matmuls, in blocks of rows",
+    example=Example(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, *[(2, 300, 64)] * 3),
+    is_minor=True,
+)
+def onednn_attention(result: Term, kernel: Term) -> Term:
+    _require_onednn(result)
+    op = kernel.op
+    require(result.op.index == 0 and not op.dropout, "this is not the plain result")
+    rows, keys, width = map(hint, (op.shapes[0][2], op.shapes[1][2], op.width))
+    require(onednn_kernels.attention_pays(rows, keys, width, op.causal), "the blocks are small")
+    return Term(OneDnnAttention(op), kernel.operands)
