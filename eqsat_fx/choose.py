@@ -84,12 +84,22 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
 def _unforeseen_copy(term: Term) -> Term | None:
     """Readers are priced by the definition of their operand. This is what they would overlook."""
     expected = term.definition
+    if _reorders_gradient(term):
+        return Term(Copy(), term.operands)
     if term is expected or term.dtype is None:
         return None
     unfused = _is_fusible(expected) and not _is_fusible(term)
     transposed = isinstance(term.op, View) and term.op.transposes
     stored = term.operands[0] if isinstance(term.op, View) else term
     return Term(Copy(), [stored]) if unfused or transposed else None
+
+
+def _reorders_gradient(term: Term) -> bool:
+    """A product is made in another order, so its gradient is copied for the backward's matmuls."""
+    if not (isinstance(term.op, View) and term.requires_grad):
+        return False
+    (x,) = term.operands
+    return x.definition.op.library and x.numel == term.numel and not term.op.is_identity
 
 
 def _is_fusible(term: Term) -> bool:

@@ -32,9 +32,9 @@ _NAMES = {
 _SLOW = {"exp": 22, "tanh": 70, "erf": 30, "gelu": 36, "sigmoid": 26, "silu": 26, "log": 30}
 _SLOW |= {"elu": 30, "expm1": 30, "sin": 40, "cos": 40, "pow": 2, "div": 3, "sqrt": 4, "rsqrt": 6}
 """The cost of an element, in additions."""
-_CACHE_MISS, _UNPACK, _TRANSPOSE = 200, 18, 8
+_CACHE_MISS, _UNPACK, _TRANSPOSE, _TILED = 200, 18, 8, 60
 _LARGE = 1 << 18
-"""In a loop over fewer elements, those three are not worth a kernel to avoid."""
+"""In a loop over fewer elements, those four are not worth a kernel to avoid."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,14 @@ def transposed_reads(term: Term) -> list[int]:
     return [
         i for i, x in enumerate(read) if x.spans(result) and x.axes[-1] is not leaves(result)[-1]
     ]
+
+
+def tiled_steps(x: Term) -> int:
+    """The cost of computing `x` once more, in tiles, if it reads an operand transposed."""
+    if x.device.type != "cpu" or hint(x.numel) < _LARGE:
+        return 0
+    steps = [y for y in inlined(x) if isinstance(y.op, Pointwise) and y.numel == x.numel]
+    return _TILED * any(map(transposed_reads, steps))
 
 
 def slow_steps(term: Term) -> int:

@@ -10,7 +10,7 @@ from eqsat_fx.rewrites import layout, setting
 from eqsat_fx.rewrites.axes import Axes, Axis, among, extent, union, without
 from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, source
 from eqsat_fx.rewrites.lifting import Call, Shaped, lifts
-from eqsat_fx.rewrites.operators.pointwise import add, cast, mul
+from eqsat_fx.rewrites.operators.pointwise import add, cast, mul, tiled_steps
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.sizes import hint
 from eqsat_fx.rewrites.term import Term, Work
@@ -70,6 +70,7 @@ class Reduce(_Coupling):
     def work(self, term: Term) -> Work:
         x = source(term.operands[0])
         steps = {"var": 4, "logsumexp": 26}.get(self.function, 1)
+        steps += tiled_steps(x) if self.function == "amax" else 0
         read = 0 if x.op.fusible else x.nbytes
         work = Work(operations=hint(x.numel) * steps, read=read, written=term.nbytes, loops=1)
         return work + work if term.requires_grad else work
@@ -96,6 +97,7 @@ class Rowwise(_Coupling):
 
     def work(self, term: Term) -> Work:
         size, steps = term.nbytes, 29 if "softmax" in self.function else 6
+        steps += tiled_steps(term.operands[0]) if self.function == "softmax" else 0
         work = Work(operations=hint(term.numel) * steps, read=2 * size, written=size, loops=3)
         return work + work if term.requires_grad else work
 

@@ -10,6 +10,7 @@ from eqsat_fx.rewrites.operators.pointwise import (
     compare,
     is_gathered,
     slow_steps,
+    tiled_steps,
     transposed_reads,
     unpacks_mask,
 )
@@ -65,6 +66,19 @@ def store_slow_operand(term: Term) -> Term:
     require(any(slow), "no slow function is broadcast")
     operands = [x.stored() if is_slow else x for x, is_slow in zip(read, slow, strict=True)]
     return f.on(operands).arranged(f.result)
+
+
+@rule(
+    named("softmax"),
+    law="softmax(x + y.T) = softmax(stored (x + y.T))",
+    example=Example(lambda x, y: (x + y.T).softmax(1), (512, 512), (512, 512)),
+    phase="kernels",
+)
+def store_before_softmax(softmax: Term) -> Term:
+    require(setting.current().can_store, "nothing would store it")
+    require(tiled_steps(softmax.operands[0]), "no operand is read across its rows")
+    f = opened(softmax)
+    return f.on([f.operands[0].stored()]).arranged(f.result)
 
 
 @rule(

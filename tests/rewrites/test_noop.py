@@ -67,3 +67,18 @@ def test_skipping_the_family_keeps_the_noop():
     wrap = Optimized(skip=["noop"])
     wrap(lambda x: x.clone().sin())(torch.randn(3))
     assert wrap.operators == {"clone": 1, "sin": 1}
+
+
+def test_a_repeat_stays_if_absorbing_it_would_copy_a_larger_gradient():
+    def lookup(q, keys, places):
+        return torch.bmm(q, keys.repeat(2, 1, 1)).gather(2, places.expand(24, -1, -1))
+
+    def make():
+        q, keys = (torch.randn(s).div(4).requires_grad_() for s in ((24, 512, 32), (12, 32, 512)))
+        return lookup, (q, keys, torch.randint(512, (1, 512, 512)))
+
+    rebuilt = Rebuilt()
+    assert differences(make, rebuilt, True) == []
+    _, backward = rebuilt.graphs
+    copies = backward.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)
+    assert all(x.meta["val"].numel() < 24 * 512 * 512 for x in copies)

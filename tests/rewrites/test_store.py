@@ -13,6 +13,10 @@ CASES = {
         lambda x, y: x.masked_fill(y.long() == 0, 3),
         lambda x, y: x.masked_fill(y > 0, 3),
     ),
+    "store_before_softmax": (
+        lambda x, y: (x + (x @ y).mT / 16).softmax(-1),
+        lambda x, y: (x + x @ y / 16).softmax(-1),
+    ),
 }
 
 
