@@ -152,8 +152,10 @@ class _Builder:
         for read in self.encoded.regions.entries.get(node, ()):
             self._pinned(read)
         loose = _takes_any_strides(op)
-        take = self._shaped if loose else self._pinned
-        arguments = {x: take(x) for x in node.all_input_nodes}
+        arguments = {
+            x: self._shaped(x) if loose and not _is_parameter(x, op) else self._pinned(x)
+            for x in node.all_input_nodes
+        }
         changed = [
             (value_of(x), y.value) for x, y in arguments.items() if y.value is not value_of(x)
         ]
@@ -265,6 +267,13 @@ def _takes_any_strides(op: Verbatim) -> bool:
         and setting.current().rounding
         and (not picky or (composite and not is_reshape))
     )
+
+
+def _is_parameter(node: fx.Node, reader: Verbatim) -> bool:
+    """True for a vector that a compound kernel reads. Batch norm's backward ignores its stride."""
+    value = value_of(node)
+    is_vector = is_plain(value) and value.dim() == 1
+    return is_vector and len(reader.parts) > 1 and setting.current().differentiable
 
 
 def _differs(old: Any, new: Any) -> bool:

@@ -151,7 +151,7 @@ def test_training_with_tied_weights_module_hooks_and_running_statistics():
     eager = Tied().double()
     ours = copy.deepcopy(eager)
     rebuilt, tokens = Rebuilt(extraction="greedy"), torch.randint(0, 11, (3, 4, 24))
-    with random_costs(0, favoured="fuse_attention"):
+    with random_costs(2, favoured="fuse_attention"):
         for model, run in ((eager, eager), (ours, rebuilt(ours))):
             optimizer = torch.optim.SGD(model.parameters(), 0.1)
             for batch in tokens:

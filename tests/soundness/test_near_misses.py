@@ -189,3 +189,15 @@ def test_caller_may_overwrite_a_result_that_the_fused_kernel_saves(stages):
         got = gradients(inductor if stages == "with Inductor" else Rebuilt(stages))
     torch.testing.assert_close(got, gradients(lambda f: f), rtol=1e-4, atol=1e-4)
     assert "fuse_attention" in reports.rules
+
+
+def test_batch_norm_keeps_a_contiguous_weight():
+    def norm(x, table, mean):
+        return F.batch_norm(x, mean, mean.square() + 1, table[:, 0].contiguous())
+
+    def make():
+        x, table = torch.randn(4, 3, requires_grad=True), torch.randn(3, 2, requires_grad=True)
+        return norm, (x, table, torch.randn(3))
+
+    got = observe(make, Optimized(), True)
+    assert not mismatches(observe(make, lambda f: f, True), got, 1e-5)
