@@ -353,9 +353,9 @@ def convolution(d):
     y = d.let(f"F.conv{x.rank - 2}d({x}, {w}, {d.one_of(None, d.like([filters]))}, {geometry})")
     if d.chance(0.5):
         mean, variance = (d.input([filters], requires_grad=False) for _ in range(2))
-        # Eager's backward reads the weight as if it were contiguous, and so gives garbage.
+        # Eager's backward reads the weight and the mean as if they were contiguous.
         affine = f"{d.like([filters])}.contiguous(), {d.like([filters])}"
-        y = d.let(f"F.batch_norm({y}, {mean}, {variance}.square() + 1, {affine})")
+        y = d.let(f"F.batch_norm({y}, {mean}.contiguous(), {variance}.square() + 1, {affine})")
     return d.let(f"F.interpolate({y}, scale_factor={d.one_of(2, 3)})") if d.chance(0.2) else y
 
 
