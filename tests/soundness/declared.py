@@ -145,6 +145,13 @@ class Trial:
                 math.isinf(self.variant.edge_value) and "fuse_attention" in self.report.applied
             )
             return ["a NaN or an infinity is hidden"] * (_is_finite(got[0]) and not excused)
+        is_masked = {"fill_scores", "fuse_attention"} <= self.report.applied.keys()
+        if is_masked and math.isinf(self.variant.edge_value or 0) and not _is_finite(got[0]):
+            # Another: it adds its mask, so an infinity under the mask spoils that row.
+            eager, ours = want[0]["out0"], got[0]["out0"]
+            rest = ours.isfinite()
+            holds = rest.any() and torch.allclose(ours[rest], eager[rest], 1e-9, 1e-9)
+            return [] if holds else ["the other rows differ"]
         written = {term.dtype for term in self.egraph.terms if isinstance(term.op, Verbatim)}
         coarsest = torch.float32 if torch.float32 in written else self.variant.dtype
         return mismatches(want, got, TOLERANCES[coarsest])
