@@ -71,13 +71,9 @@ class OneDnnAttention(Operator):
         )
 
     def work(self, term: Term) -> Work:
-        (batch, heads, rows, _), keys = (
-            map(hint, self.fused.shapes[0]),
-            hint(self.fused.shapes[1][2]),
-        )
-        blocks = (
-            batch * heads * -(-rows // onednn_kernels.block_rows(rows, keys, self.fused.causal))
-        )
+        batch, heads, rows, _ = map(hint, self.fused.shapes[0])
+        step = onednn_kernels.block_rows(rows, hint(self.fused.shapes[1][2]), self.fused.causal)
+        blocks = batch * heads * -(-rows // step)
         return _on_onednn(self.fused.work_on(term.operands, False)) + Work(calls=10 * blocks)
 
 

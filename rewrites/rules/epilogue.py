@@ -35,10 +35,14 @@ GATED = Example(lambda x, a, b: F.silu(x @ a) * (x @ b), (5, 3), (3, 4), (3, 4),
 
 
 def _bias_beside(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Any]:
-    """The operand of `addition` that is `summand`, the other one, and the axes of their sum."""
     require(not has_kernel(product), "the whole epilogue is weighed instead")
     parts = getattr(addition.eclass.op, "parts", ())
     require(not any(part.op.library for part in parts), "the program makes this call itself")
+    return summands(addition, summand, product)
+
+
+def summands(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Any]:
+    """The operand of `addition` that is `summand`, the other one, and the axes of their sum."""
     _, operands, result, _ = f = opened(addition)
     require(len(operands) == 2 and addition.numel == product.numel, "the sum has another shape")
     kinds = {(x.dtype, x.device) for x in (addition, product, *addition.operands)}

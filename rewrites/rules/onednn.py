@@ -12,6 +12,7 @@ from eqsat_fx.rewrites.operators.fused import FusedAttention
 from eqsat_fx.rewrites.operators.onednn import OneDnnAttention, onednn_product
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Example, Family
+from eqsat_fx.rewrites.rules.epilogue import summands
 from eqsat_fx.rewrites.sizes import hint
 from eqsat_fx.rewrites.term import Term
 
@@ -53,10 +54,7 @@ def onednn_matmul(product: Term) -> Term:
 )
 def onednn_linear(addition: Term, product: Term) -> Term:
     _require_onednn(product)
-    _, operands, result, _ = f = opened(addition)
-    require(len(operands) == 2 and addition.numel == product.numel, "the sum has another shape")
-    y, bias = operands[f.position(product)], operands[1 - f.position(product)]
-    require((bias.dtype, bias.term.device) == (y.dtype, y.term.device), "the sum promotes")
+    y, bias, result = summands(addition, product, product)
     _, (x, w), _, over = y.open(product)
     groups = _plan(x, w, over)
     require(bias.axes == leaves(groups.n), "the bias is not a row")
