@@ -15,9 +15,9 @@ from eqsat_fx.api import Prepared, Program, Result
 from eqsat_fx.choose import Choice
 from eqsat_fx.describing import operator_name, spelled_type, type_name
 from eqsat_fx.encode import Verbatim
+from eqsat_fx.engine import Engine
 from eqsat_fx.explaining import prepared_call
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import Engine
 from eqsat_fx.report import NEGLIGIBLE, Iteration, duration
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.values import value_of

@@ -19,10 +19,10 @@ from torch.export.graph_signature import (
 )
 
 from eqsat_fx import internals
+from eqsat_fx.engine import Job
 from eqsat_fx.freezing import Folding, fresh_names, untrainable
 from eqsat_fx.fx_input import like, propagate
 from eqsat_fx.no_grad_blocks import inline_no_grad_blocks
-from eqsat_fx.pipeline import Job
 from eqsat_fx.values import value_of
 
 Examples = tuple[tuple[Any, ...], dict[str, Any]]

@@ -11,8 +11,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from eqsat_fx import internals
+from eqsat_fx.engine import Job
 from eqsat_fx.freezing import fold_attributes
-from eqsat_fx.pipeline import Job
 from eqsat_fx.values import drop_dtype_checks, is_symbolic, tensors_in, value_of
 
 _TAKE_LISTS = (torch.cat, torch.concat, torch.concatenate, torch.stack)

@@ -10,8 +10,8 @@ from torch._functorch import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from eqsat_fx import internals
+from eqsat_fx.engine import Job
 from eqsat_fx.export_input import Examples
-from eqsat_fx.pipeline import Job
 from eqsat_fx.values import drop_dtype_checks
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Options:
     rules: Collection[str | Rule] | None = None
     skip: Collection[str | Rule] = ()
-    numerics: Literal["exact", "rounding"] = "rounding"
+    numerics: Literal["exact", "rounding", "fast"] = "rounding"
     cost: Literal["model", "measured"] | Callable[[Operation], float] = "model"
     extraction: Literal["exact", "greedy"] = "exact"
     time_limit: float = 120.0
@@ -36,7 +36,7 @@ class Options:
         return Options(**given)
 
     def __post_init__(self) -> None:
-        choices = {"numerics": ("exact", "rounding"), "extraction": ("exact", "greedy")}
+        choices = {"numerics": ("exact", "rounding", "fast"), "extraction": ("exact", "greedy")}
         choices |= {} if callable(self.cost) else {"cost": ("model", "measured")}
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:

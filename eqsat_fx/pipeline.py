@@ -1,33 +1,17 @@
 """One graph through the engine: encode, saturate, extract, rebuild."""
 
 import gc
-import time
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 
-import torch
 from torch import fx
 
-from eqsat_fx import internals
-from eqsat_fx.choose import Choice, Priced, choose, price
-from eqsat_fx.egraph import EGraph
-from eqsat_fx.emit import Emitter
-from eqsat_fx.encode import encode
-from eqsat_fx.extract import cost
-from eqsat_fx.kernels import without_idle_stores
+from eqsat_fx.engine import Engine, Job
 from eqsat_fx.options import Options
-from eqsat_fx.provenance import Comparison
-from eqsat_fx.rebuild import rebuild
-from eqsat_fx.regions import UnknownModeError, find_regions
+from eqsat_fx.regions import UnknownModeError
 from eqsat_fx.report import Report, Totals
-from eqsat_fx.rewrites import setting
-from eqsat_fx.saturate import Saturation
-from eqsat_fx.tracing import Tracer
-from eqsat_fx.values import drop_dtype_checks, is_symbolic, tensors_in, value_of
-from eqsat_fx.why_not import unfused
 
 MAX_GRAPH_NODES = 200_000
 """A larger graph is declined. The joint graph of a 100-layer transformer has about 25,000."""
@@ -35,105 +19,6 @@ MAX_GRAPH_NODES = 200_000
 
 class OptimizationWarning(UserWarning):
     """A graph was left as it was, because optimizing it failed."""
-
-
-@dataclass(frozen=True)
-class Job:
-    """A graph whose nodes carry fake example values, and what is going to happen to it."""
-
-    module: fx.GraphModule
-    stage: Literal["forward", "joint", "inference"]
-    """A forward graph has yet to go through autograd. A joint one holds its backward."""
-    for_inductor: bool = False
-    portable: bool = True
-    """The result may call torch's own operators only."""
-    frozen: Collection[str] = ()
-    """Names of the input nodes whose values never change."""
-
-
-class Engine:
-    """The state of one run. Its methods are the pipeline's steps, and run inside `active()`."""
-
-    def __init__(self, job: Job, options: Options) -> None:
-        self.job, self.options = job, options
-        self.deadline = time.monotonic() + options.time_limit
-        self.seconds: dict[str, float] = {}
-        values = [t for node in job.module.graph.nodes for t in tensors_in(value_of(node))]
-        modes = (t.fake_mode for t in values if isinstance(t, internals.FakeTensor))
-        self.fake_mode = next(modes, None) or internals.FakeTensorMode()
-        self.symbolic = is_symbolic(values)
-        self.graph = internals.copy_graph(job.module.graph)
-        self.graph.owning_module = job.module
-        drop_dtype_checks(self.graph)
-        with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
-            self.regions = find_regions(self.graph)
-        rules = [each for rule in options.selected() for each in (rule, *rule.variants)]
-        self.egraph = EGraph(rules, differentiable=job.stage == "forward")
-        self.saturation = Saturation(self.egraph, options.node_limit, self.deadline)
-
-    def close(self) -> None:
-        self.egraph.close()
-
-    @contextmanager
-    def active(self, step: str) -> Iterator[None]:
-        job, start = self.job, time.perf_counter()
-        known = setting.Setting(
-            self.fake_mode.shape_env,
-            differentiable=job.stage == "forward",
-            has_backward=job.stage == "joint",
-            rounding=self.options.numerics == "rounding",
-            portable=job.portable,
-            for_inductor=job.for_inductor,
-        )
-        with ExitStack() as stack:
-            stack.enter_context(internals.real_tensors())
-            if known.differentiable:
-                stack.enter_context(internals.whole_operators())
-            stack.enter_context(internals.keeping_symbols(self.symbolic))
-            stack.enter_context(setting.applied(known))
-            stack.enter_context(torch.set_grad_enabled(known.differentiable))
-            stack.enter_context(internals.autocast_as(self.regions.autocast))
-            yield
-        self.seconds[step] = self.seconds.get(step, 0) + time.perf_counter() - start
-
-    def encode(self) -> None:
-        frozen = {node for node in self.graph.nodes if node.name in self.job.frozen}
-        self.encoded = encode(self.graph, self.egraph, Tracer(self.fake_mode), self.regions, frozen)
-
-    def price(self) -> Priced:
-        model = _cost_model(self)
-        return price(self.egraph, self.encoded, model, freezing=bool(self.job.frozen))
-
-    def extract(self, priced: Priced) -> Choice:
-        remaining = max(self.deadline - time.monotonic(), 1.0)
-        return choose(priced, remaining, exact=self.options.extraction == "exact")
-
-    def rebuild(self, choice: Choice) -> fx.Graph:
-        lowered = self.job.for_inductor and self.job.stage != "forward"
-        table = internals.inductor_decompositions() if lowered else None
-        symbols, autocast = self.encoded.symbols, self.regions.autocast
-        emitter = Emitter(self.graph, symbols, self.fake_mode, autocast, table)
-        self.emitted = rebuild(self.encoded, choice.chosen, self.egraph.origins, emitter)
-        return without_idle_stores(emitter.finished())
-
-    def report(self, choice: Choice, graph: fx.Graph) -> Report:
-        job, saturation = self.job, self.saturation
-        comparison = Comparison(self.egraph, self.encoded, choice, self.emitted, graph)
-        rewrites = comparison.rewrites()
-        decisive = {rewrite.rule for rewrite in rewrites}
-        return Report(
-            job.stage,
-            rewrites,
-            *comparison.totals(freezing=bool(job.frozen)),
-            unfused=unfused(self.encoded, saturation, choice),
-            enodes=len(self.egraph.terms),
-            iterations=tuple(saturation.iterations),
-            applied=dict(+saturation.applied),
-            laws={rule.name: rule.law for rule in self.egraph.rules if rule.name in decisive},
-            seconds=dict(self.seconds),
-            stopped_by=saturation.stopped_by,
-            graphs=None if job.for_inductor else comparison.graphs(rewrites),
-        )
 
 
 def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
@@ -187,15 +72,3 @@ def failed(job: Job, reason: str) -> Report:
 def _unchanged(job: Job, reason: str) -> Report:
     size = Totals(nodes=len(job.module.graph.nodes))
     return Report(job.stage, before=size, after=size, declined=reason)
-
-
-def _cost_model(engine: Engine) -> cost.CostModel:
-    options, egraph = engine.options, engine.egraph
-    if callable(options.cost):
-        return cost.custom(options.cost)
-    if options.cost == "measured":
-        from eqsat_fx.extract.measured import measured, settled
-
-        root = engine.encoded.terms[engine.graph.output_node()]
-        return measured(settled(egraph.terms, egraph.retired, root), engine.deadline)
-    return cost.analytic

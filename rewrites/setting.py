@@ -19,6 +19,8 @@ class Setting:
     """Terms are being built to mirror and price the program, so views stay as written."""
     rounding: bool = True
     """Identities over the reals are allowed."""
+    accurate: bool = True
+    """Only where floats obey them about as well as they compute the program as written."""
     portable: bool = True
     """The result must run with torch alone, so it may not call this package's operators."""
     for_inductor: bool = False

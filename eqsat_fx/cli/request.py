@@ -58,7 +58,8 @@ class Request:
     ] = None
     rules_from: RulesFrom = None
     numerics: Annotated[
-        Literal["exact", "rounding"], Option(help="exact: only rules that move data.")
+        Literal["exact", "rounding", "fast"],
+        Option(help="exact: only rules that move data. fast: also laws that may lose accuracy."),
     ] = "rounding"
     cost: Annotated[
         Literal["model", "measured"], Option(help="measured: time candidates on the device.")

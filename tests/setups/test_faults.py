@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 import eqsat_fx
-from eqsat_fx import backend, inductor, matcher, pipeline
+from eqsat_fx import backend, engine, inductor, matcher, pipeline
 from eqsat_fx.extract.graph import CostGraph, ENode
 from eqsat_fx.extract.solve import extract
 from eqsat_fx.options import Options
@@ -60,7 +60,7 @@ def test_egglog_panic(monkeypatch):
 def test_solver_failure(monkeypatch):
     monkeypatch.setattr(highspy.Highs, "run", lambda self: highspy.HighsStatus.kError)
     # Pruning settles a graph this small, so the solver is given a part that needs it.
-    monkeypatch.setattr(pipeline, "choose", lambda *_, **__: extract(TANGLED, time_limit=60))
+    monkeypatch.setattr(engine, "choose", lambda *_, **__: extract(TANGLED, time_limit=60))
     (message,) = warnings_of_a_training_step()
     assert "HiGHS" in message
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from eqsat_fx import pipeline
+from eqsat_fx import engine
 from eqsat_fx.encode import Verbatim
 from eqsat_fx.extract.graph import CostGraph
 
@@ -13,7 +13,7 @@ from eqsat_fx.extract.graph import CostGraph
 @contextmanager
 def random_costs(seed, favoured=None):
     """Prices e-nodes at random, and those from the rule named `favoured` at next to nothing."""
-    rng, price, egraphs = random.Random(seed), pipeline.price, []
+    rng, price, egraphs = random.Random(seed), engine.price, []
 
     def repriced(egraph, *args, **kwargs):
         priced = price(egraph, *args, **kwargs)
@@ -33,5 +33,5 @@ def random_costs(seed, favoured=None):
         ]
         return replace(priced, graph=CostGraph(nodes, priced.graph.roots))
 
-    with mock.patch.object(pipeline, "price", repriced):
+    with mock.patch.object(engine, "price", repriced):
         yield egraphs

@@ -10,7 +10,7 @@ from torch import fx
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from eqsat_fx import pipeline
+from eqsat_fx import engine, pipeline
 from eqsat_fx.encode import Verbatim
 from eqsat_fx.fx_input import job_for
 from eqsat_fx.options import Options
@@ -106,7 +106,7 @@ class Trial:
         job = replace(job, for_inductor=inside, portable=not inside)
         with (
             random_costs(self.variant.seed, favoured=self.rule.name) as egraphs,
-            mock.patch.object(pipeline, "rebuild", wraps=pipeline.rebuild) as rebuild,
+            mock.patch.object(engine, "rebuild", wraps=engine.rebuild) as rebuild,
         ):
             graph, self.report = pipeline.run(job, Options.of(self.options | options))
         (self.egraph,), self.chosen = egraphs, rebuild.call_args.args[1].values()

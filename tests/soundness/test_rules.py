@@ -13,9 +13,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from eqsat_fx.engine import Engine
 from eqsat_fx.fx_input import job_for
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import Engine
 from eqsat_fx.rewrites.operators.epilogue import KERNELS
 from eqsat_fx.rewrites.rules import RULES
 from tests.soundness.declared import Trial, Variant
