@@ -26,6 +26,7 @@ class Options:
     node_limit: int = 500_000
     verify: bool = False
     strict: bool = False
+    check: bool = True
 
     @staticmethod
     def of(given: Mapping[str, Any], other_names: Iterable[str] = ()) -> Options:
@@ -46,7 +47,7 @@ class Options:
             limit = getattr(self, name)
             if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit >= 0:
                 raise ValueError(f"{name} must be a number of at least 0, not {limit!r}")
-        for name in ("verify", "strict"):
+        for name in ("verify", "strict", "check"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.picks_rules:
