@@ -85,7 +85,7 @@ class ExportInput:
             for node, spec in zip(inputs, specs, strict=True)
             if freeze and spec.kind in _WEIGHTS and spec.target not in updated
         }
-        self.job = Job(module, "inference" if freeze else "forward", frozen=set(self.frozen))
+        self.job = Job(module, "inference" if freeze else "forward", frozen=self.frozen)
 
     @cached_property
     def original(self) -> nn.Module:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from eqsat_fx import internals
 from eqsat_fx.engine import Job
 from eqsat_fx.freezing import fold_attributes
-from eqsat_fx.values import drop_dtype_checks, is_symbolic, tensors_in, value_of
+from eqsat_fx.values import attribute, drop_dtype_checks, is_symbolic, tensors_in, value_of
 
 _TAKE_LISTS = (torch.cat, torch.concat, torch.concatenate, torch.stack)
 
@@ -28,7 +28,7 @@ class GraphInput:
         self.job = job_for(program, _positional(program, args, kwargs), inference=freeze)
         if freeze:
             weights = self.job.module.graph.find_nodes(op="get_attr")
-            self.job = replace(self.job, frozen={node.name for node in weights})
+            self.job = replace(self.job, frozen={x.name: attribute(x) for x in weights})
 
     def finish(self, graph: fx.Graph | None) -> tuple[fx.GraphModule, fx.GraphModule]:
         module = fx.GraphModule(

@@ -100,7 +100,7 @@ class Trial:
         if self.is_joint:
             inputs[-1].name = "tangents"
         stage = "joint" if self.is_joint else "forward" if self.differentiable else "inference"
-        frozen = [inputs[i].name for i in self.example.frozen]
+        frozen = {inputs[i].name: args[i] for i in self.example.frozen}
         job = replace(job_for(traced, args), stage=stage, frozen=frozen)
         inside = self.variant.for_inductor
         job = replace(job, for_inductor=inside, portable=not inside)

@@ -121,7 +121,9 @@ class Runner:
             self.reports.append(result.report)
             return result.module
         names = [node.name for node in traced.graph.find_nodes(op="placeholder")]
-        job = replace(job_for(traced, args), stage="inference", frozen=names[1:])
+        job = replace(
+            job_for(traced, args), stage="inference", frozen=dict(zip(names[1:], args[1:]))
+        )
         graph, report = pipeline.run(job, Options.of(case.options))
         self.reports.append(report)
         return fx.GraphModule(job.module, graph)
