@@ -15,6 +15,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from eqsat_fx import internals
 from eqsat_fx.barriers import add_barriers
 from eqsat_fx.decompositions import shielded
+from eqsat_fx.unit_sizes import spell_out_unit_sizes
 from eqsat_fx.values import tensors_in, value_of
 
 _REPLACED_PATTERNS = (
@@ -86,6 +87,7 @@ def compile_graph(
 
     guarded = _after(joint, Pass(add_barriers, joint.identity))
     hooks = {"pre_grad_custom_pass": forward, "joint_custom_pre_pass": guarded}
+    hooks["post_grad_custom_post_pass"] = Pass(spell_out_unit_sizes, joint.identity)
     if patches.get("pattern_matcher", config.pattern_matcher):
         hooks["joint_custom_post_pass"] = Pass(_sound_joint_patterns, joint.identity)
         hooks["post_grad_custom_pre_pass"] = Pass(_sound_post_grad_patterns, joint.identity)
