@@ -18,6 +18,8 @@ from eqsat_fx.rewrites.rule import Rule
 
 _SPAN = bindings.RustSpan(__name__, 0, 0)
 _DECLARING = threading.Lock()
+_IDLE: dict[tuple[Rule, ...], Any] = {}
+"""The main thread's last database, emptied. Declaring the rules anew takes about 0.1 s."""
 
 
 class EgglogError(RuntimeError):
@@ -63,10 +65,19 @@ class Matcher:
         self.tags = {t for r in rules for p in r.patterns for node in p.walk() for t in node.tags}
         self.rows: dict[str, list[Sequence[Any]]] = defaultdict(list)
         self.folder = tempfile.TemporaryDirectory(prefix="eqsat-fx-")
-        self.database: Any = bindings.EGraph()
-        self._run(*program)
+        self.rules = tuple(rules)
+        self.is_reusable = threading.current_thread() is threading.main_thread()
+        self.database: Any = _IDLE.pop(self.rules, None) if self.is_reusable else None
+        if self.database is None:
+            self.database = bindings.EGraph()
+            self._run(*program)
+        self._run(bindings.Push(1))
 
     def close(self) -> None:
+        if self.database is not None and self.is_reusable:
+            self._run(bindings.Pop(_SPAN, 1))
+            _IDLE.clear()
+            _IDLE[self.rules] = self.database
         self.database = None
         self.folder.cleanup()
 
@@ -107,6 +118,7 @@ class Matcher:
         try:
             self.database.run_program(*commands)
         except BaseException as error:
+            self.is_reusable = False
             if type(error).__name__ != "PanicException":
                 raise
             raise EgglogError(f"egglog panicked: {error}") from None
