@@ -20,7 +20,7 @@ from xml.etree import ElementTree
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKS, TIMINGS = ("tests", "spellings", "traps"), ("kernels", "models")
+CHECKS, TIMINGS = ("tests", "attention", "spellings", "traps"), ("kernels", "models")
 NEEDED = ("egglog", "highspy", "diskcache", "platformdirs", "pytest")
 GATED_TARGET = 1.1
 
@@ -33,6 +33,8 @@ class Part:
         output = "--junitxml" if section == "tests" else "--output"
         # Fresh verdicts, so that none was timed beside another process.
         env = os.environ | {"EQSAT_FX_CACHE": str(folder / f"{name}.cache")}
+        if section == "attention":
+            env |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # deterministic algorithms ask for it
         if section in CHECKS:
             env |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         with self.log.open("w") as log:
@@ -84,7 +86,7 @@ def commands(section, args):
         return (
             [[*pytest, str(file)] for file in files] if not only else [[*pytest, *map(str, files)]]
         )
-    shards = max(1, (args.jobs - 5) // 2) if section in CHECKS else 1
+    shards = max(1, (args.jobs - 5) // 3) if section in CHECKS else 1
     common = ["bench.gpu_sections", section, "--device", args.device, "--cases", *args.cases]
     return [[*common, "--shard", str(i), str(shards)] for i in range(shards)]
 
@@ -121,8 +123,8 @@ def summary(results):
         }
         for section, rows in results.items()
     }
-    if "spellings" in found:
-        found["spellings"]["fused"] = sum(row.get("fused", 0) for row in results["spellings"])
+    for section in found.keys() & {"attention", "spellings"}:
+        found[section]["fused"] = sum(row.get("fused", 0) for row in results[section])
     timed = [row for section in TIMINGS for row in results.get(section, ()) if "over" in row]
     chosen = [kernel for row in timed for kernel in row["kernels"] if kernel["chosen"]]
     gated = {

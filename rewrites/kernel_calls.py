@@ -1,26 +1,27 @@
 """The ways to run one attention on the fused kernel: which axes are its rows, heads and batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.axes import Axes, Axis, among, extent, leaves, union, without
-from eqsat_fx.rewrites.indexed import Indexed
+from eqsat_fx.rewrites import cuda_attention, setting
+from eqsat_fx.rewrites.axes import Axes, Axis, among, extent, fresh, leaves, unify, union, without
+from eqsat_fx.rewrites.cuda_attention import GRID, Demand, Kernel
+from eqsat_fx.rewrites.indexed import Copy, Indexed, source
 from eqsat_fx.rewrites.layout import is_strided
-from eqsat_fx.rewrites.masks import Masking, is_training, maskings, with_share
+from eqsat_fx.rewrites.masks import Masking, is_training, mask_dtype, maskings, with_share, zeroed
 from eqsat_fx.rewrites.operators.attention import Parts
 from eqsat_fx.rewrites.operators.blocked_backward import WithAttentionGradient
 from eqsat_fx.rewrites.operators.constants import Pick
+from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.fused import FusedAttention, FusedAttentionBackward
 from eqsat_fx.rewrites.operators.masked_rows import MaskedRows
 from eqsat_fx.rewrites.operators.pointwise import add, cast, mul, where
+from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.sizes import Shape, at_most, hint
 from eqsat_fx.rewrites.term import Term
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,13 @@ def _placed(
     return shapes, [x.arranged(_flat(dims)) for x, dims in pairs]
 
 
-def _zeroed(x: Indexed, live: Indexed | None) -> Indexed:
-    return x if live is None else where(live, x, 0)
+def _has_own_layout(x: Term) -> bool:
+    """True for a view of a product or a copy, whose strides no input decides."""
+    x = source(x)
+    if isinstance(x.op, Slice) or x.op.name in ("add", "mul", "cast"):
+        varying = [y for y in x.operands if source(y).numel == x.numel or isinstance(x.op, Slice)]
+        return len(varying) == 1 and varying[0] is x.operands[0] and _has_own_layout(varying[0])
+    return isinstance(x.op, Contract | Copy)
 
 
 @dataclass(frozen=True)
@@ -72,24 +78,21 @@ class KernelCall:
     parts: Parts
     dims: Dimensions
     masking: Masking
+    kernel: Kernel | None
+
+    def mask_dtype(self, mask: Indexed) -> torch.dtype:
+        return mask_dtype(self.parts, mask)
 
     def operands(self) -> list[tuple[Indexed, Sequence[Axes]]]:
         parts, masking = self.parts, self.masking
-        tensors = (
-            _zeroed(parts.q, masking.live_queries),
-            _zeroed(parts.k, masking.live_keys),
-            parts.v,
-        )
+        dims = replace(self.dims, depth=masking.depth(self.dims.depth))
+        tensors = *masking.queries_and_keys(parts), parts.v
         pairs: list[tuple[Indexed, Sequence[Axes]]] = list(
-            zip(tensors, self.dims.of_operands(), strict=True)
+            zip(tensors, dims.of_operands(), strict=True)
         )
         if (mask := masking.mask) is not None:
-            takes_float = mask.term.device.type == "cpu" and parts.q.dtype in _HALF
-            mask = cast(
-                mask,
-                torch.float32 if takes_float and mask.dtype != parts.q.dtype else parts.q.dtype,
-            )
-            pairs.append((mask, self.dims.of_mask(mask, self.dims.keys)))
+            mask = cast(mask, self.mask_dtype(mask))
+            pairs.append((mask, dims.of_mask(mask, dims.keys)))
         return pairs
 
     def forward(self) -> Term:
@@ -102,7 +105,11 @@ class KernelCall:
             recipe.draw,
             is_preferred=recipe.dead_rows != "kernel",
             keeps_nan=recipe.dead_rows != "kernel" or recipe.added,
+            kernel=self.kernel,
         )
+        if not setting.current().for_inductor:
+            # The kernels trust the examples' strides, and only Inductor holds callers to those.
+            terms = [x if _has_own_layout(x) else Term(Copy(), [x]) for x in terms]
         return Term(op, terms)
 
     def result(self) -> Indexed:
@@ -114,6 +121,7 @@ class KernelCall:
             out = where(
                 masking.recomputed, Indexed(self._masked_rows(masking.recomputed), axes), out
             )
+        out = zeroed(out, masking.live_rows)
         return add(out, masking.poison) if masking.poison else out
 
     def _masked_rows(self, flags: Indexed) -> Term:
@@ -142,9 +150,8 @@ class KernelCall:
     def gradients(self, incoming: Indexed) -> list[Indexed]:
         """Those of q, k and v, by the kernel's own backward."""
         parts, dims, masking = self.parts, self.dims, self.masking
-        require(
-            parts.q.term.device.type == "cpu", "only the CPU kernel's backward is called directly"
-        )
+        require(not self.kernel, "only the CPU kernel's backward is called directly")
+        require(not masking.absorbed, "a row whose scores are lost in its mask has a gradient")
         layouts = [_flat(layout) for layout in dims.of_operands()]
         tensors = parts.q, parts.k, parts.v
         require(
@@ -163,7 +170,7 @@ class KernelCall:
             Indexed(Term(Pick(i, extent(axes), parts.q.dtype), [backward]), axes)
             for i, axes in enumerate(layouts)
         )
-        return [_zeroed(dq, masking.live_queries), _zeroed(dk, masking.live_keys), dv]
+        return [zeroed(dq, masking.live_queries), zeroed(dk, masking.live_keys), dv]
 
 
 def free_axes(parts: Parts) -> tuple[list[Axis], list[Axis], list[Axis]]:
@@ -183,18 +190,61 @@ def kernel_calls(parts: Parts) -> list[KernelCall]:
         try:
             for masking in maskings(parts, rows):
                 group = without(queries, rows)
-                rest = rows, parts.keys, parts.depth, values
-                splits = [
-                    Dimensions(shared[:i], shared[i:], group, *rest)
-                    for i in _boundaries(shared, parts)
-                ]
-                dims = min(splits, key=lambda dims: _copied(parts, masking, dims))
-                calls.append(KernelCall(parts, _for_device(parts, masking, dims), masking))
+                dims = Dimensions([], shared, group, rows, parts.keys, parts.depth, values)
+                on_cuda = cuda_attention.serves(parts.q.term.device)
+                calls.append((_cuda_call if on_cuda else _cpu_call)(parts, dims, masking))
         except Refusal as reason:
             refusal = reason
     if refusal and not calls:
         raise refusal
     return calls
+
+
+def _cut(dims: Dimensions, place: int) -> Dimensions:
+    """With the first few of its heads' axes as the batch."""
+    heads = leaves(dims.heads)
+    return replace(dims, batch=heads[:place], heads=heads[place:])
+
+
+def _cpu_call(parts: Parts, dims: Dimensions, masking: Masking) -> KernelCall:
+    cuts = [_cut(dims, i) for i in _boundaries(leaves(dims.heads), parts)]
+    return KernelCall(parts, min(cuts, key=lambda x: _copied(parts, masking, x)), masking, None)
+
+
+def _cuda_call(parts: Parts, dims: Dimensions, masking: Masking) -> KernelCall:
+    """The cut between batch and heads must leave both inside the launch grid."""
+
+    def demand(dims: Dimensions) -> Demand:
+        sizes = map(extent, [*dims.of_queries(dims.keys), masking.depth(dims.depth), dims.values])
+        batch, heads, rows, keys, depth, width = sizes
+        return Demand(
+            *(parts.q.term.device, parts.q.dtype, batch, heads, rows, keys, depth, width),
+            masked=masking.mask is not None,
+            causal=masking.causal,
+            dropout=bool(parts.recipe.dropout),
+            training=any(x.term.requires_grad for x in parts.operands),
+        )
+
+    def rank(dims: Dimensions) -> tuple[bool | float, ...]:
+        asked = demand(dims)
+        fits = at_most(asked.heads, GRID), asked.suits_flash, at_most(asked.batch, GRID)
+        return *(not x for x in fits), *_copied(parts, masking, dims)
+
+    for axis in leaves([*dims.heads, *dims.group]):
+        if type(axis.size) is int and axis.size > GRID:
+            inner = next(n for n in range(GRID, 0, -1) if axis.size % n == 0)
+            unify([axis], fresh((axis.size // inner, inner)))
+    repeated = replace(dims, heads=[*dims.heads, *dims.group], group=[])
+    shared = [_cut(dims, i) for i in range(len(leaves(dims.heads)) + 1)]
+    cuts = [cut for cut in shared if cut.group and demand(cut).suits_flash]
+    dims = min(
+        cuts or [_cut(repeated, i) for i in range(len(leaves(repeated.heads)) + 1)], key=rank
+    )
+    kernel = demand(dims).kernel()
+    # The kernels differ in a wholly masked row, so a program's own call keeps the one that it had.
+    may_differ = masking.mask is not None and parts.q.dtype.itemsize == 2 and kernel != "any"
+    require(parts.recipe.dead_rows != "kernel" or not may_differ, "the kernel might be another")
+    return KernelCall(parts, dims, masking, kernel)
 
 
 def _boundaries(axes: list[Axis], parts: Parts) -> list[int]:
@@ -213,7 +263,7 @@ def _require_kernel(parts: Parts, values: Axes) -> None:
     depth, width = extent(parts.depth), extent(values)
     require(recipe.cap is None, "the fused kernel cannot cap scores")
     require(device in ("cpu", "cuda"), f"there is no fused kernel for {device}")
-    if device == "cpu":
+    if not cuda_attention.serves(parts.q.term.device):
         require(not recipe.dropout, "the CPU kernel has no dropout")
         require(not parts.bias.term.requires_grad, "the CPU kernel gives a bias no gradient")
         require(at_most(depth, width) or at_most(width, depth), "the head sizes cannot be compared")
@@ -222,20 +272,6 @@ def _require_kernel(parts: Parts, values: Axes) -> None:
     aligned = all(type(size) is int and size * dtype.itemsize % 16 == 0 for size in (depth, width))
     require(aligned, "the head size is not a multiple of 16 bytes")
     require(not setting.current().has_backward or not recipe.dropout, "the backward needs the mask")
-
-
-def _for_device(parts: Parts, masking: Masking, dims: Dimensions) -> Dimensions:
-    """On CUDA only the flash kernel shares key heads, and it takes no mask and no float32."""
-    flash = (
-        parts.q.dtype in _HALF
-        and masking.mask is None
-        and extent(dims.depth) == extent(dims.values)
-    )
-    if parts.q.term.device.type == "cpu" or (flash and extent(dims.depth) <= 256):
-        return dims
-    return Dimensions(
-        dims.batch, [*dims.heads, *dims.group], [], dims.rows, dims.keys, dims.depth, dims.values
-    )
 
 
 def _copied(parts: Parts, masking: Masking, dims: Dimensions) -> tuple[float, int]:

@@ -27,7 +27,9 @@ def pays(problem: Problem) -> bool:
 
 
 def verdict(problem: Problem) -> Verdict | None:
-    """None for a kernel that was dropped, or that cannot be tried because a graph is capturing."""
+    """None if the kernel was dropped, if a graph is capturing, or if no clock may have a say."""
+    if torch.are_deterministic_algorithms_enabled():
+        return None
     key = problem._replace(sizes=tuple(map(_bucket, problem.sizes))), launch.precision()
     if key not in _KNOWN:
         if problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing():

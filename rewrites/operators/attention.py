@@ -232,7 +232,8 @@ def _kernel_call(
         v.shape,
         *([(1,) * (4 - len(mask.shape)) + mask.shape] if mask else []),
     )
-    written = FusedAttention(shapes, scale, causal)
+    is_efficient = call.target is aten._scaled_dot_product_efficient_attention.default
+    written = FusedAttention(shapes, scale, causal, kernel="efficient" if is_efficient else None)
     result = [batch, heads, group, rows, values]
     return [
         parts.staged(Attention, result, call.dtype, as_written=written).term,

@@ -46,7 +46,9 @@ KERNELS = Kernels()
 
 
 def has_kernel(product: Term) -> bool:
-    return not setting.current().portable and KERNELS.can_run(product.device, product.dtype)
+    """A clock chooses the kernel and its tiling, so one run may round otherwise than the next."""
+    wanted = not (setting.current().portable or torch.are_deterministic_algorithms_enabled())
+    return wanted and KERNELS.can_run(product.device, product.dtype)
 
 
 @dataclass(frozen=True)

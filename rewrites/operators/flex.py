@@ -11,7 +11,7 @@ from torch._inductor import inductor_prims
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import BlockMask
 
-from eqsat_fx.rewrites import layout
+from eqsat_fx.rewrites import cuda_attention, layout
 from eqsat_fx.rewrites.axes import fresh
 from eqsat_fx.rewrites.bands import Band
 from eqsat_fx.rewrites.indexed import Indexed
@@ -70,6 +70,8 @@ class FlexAttention(Operator):
     def run(self, *tensors: Tensor) -> Any:
         q, k, v, *masks = map(layout.reshaped, tensors, self.shapes)
         q, k, v = (x if x.stride(-1) == 1 else aten.contiguous.default(x) for x in (q, k, v))
+        if cuda_attention.serves(q.device):
+            q, k, v = map(cuda_attention.aligned, (q, k, v))
         training = any(x.requires_grad for x in (q, k, v))
         masks = [_in_memory(mask.squeeze()) for mask in masks]
         indices = [q.new_zeros((), dtype=torch.int32) for _ in range(4)]

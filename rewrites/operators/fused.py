@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 
-from eqsat_fx.rewrites import layout
+from eqsat_fx.rewrites import cuda_attention, layout
 from eqsat_fx.rewrites.axes import fresh
 from eqsat_fx.rewrites.indexed import Indexed
 from eqsat_fx.rewrites.sizes import Shape, Size, at_most, hint, normal, runtime
@@ -16,6 +15,8 @@ from eqsat_fx.rewrites.term import Facts, Matmul, Operator, Term, Work
 aten = torch.ops.aten
 _VECTOR = 16
 """The most floats in a register of a CPU."""
+_EFFICIENT = 0.7
+"""The efficient kernel's speed in half precision, beside flash's. It is not calibrated."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class FusedAttention(Operator):
     is_preferred: bool = False
     keeps_nan: bool = False
     """A row of NaN scores must give NaN. With no mask and few keys, the CPU's kernel gives 0."""
+    kernel: cuda_attention.Kernel | None = None
+    """None on a CPU."""
 
     @property
     def name(self) -> str:
@@ -47,12 +50,10 @@ class FusedAttention(Operator):
         return self.derived(operands, 1)._replace(dtype=None)
 
     def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if tensors[0].device.type != "cpu":
-            return (
-                self._on_accelerator(
-                    *map(_unit_stride, map(layout.reshaped, tensors, self.shapes))
-                ),
-            )
+        if self.kernel:
+            shaped = list(map(layout.reshaped, tensors, self.shapes))
+            options = self.dropout, self.causal, self.scale
+            return (cuda_attention.attend(self.kernel, shaped, *options),)
         q, k, v, mask = self.prepared(tensors)
         kernel = aten._scaled_dot_product_flash_attention_for_cpu
         out, logsumexp = kernel(q, k, v, 0.0, self.causal, attn_mask=mask, scale=self.scale)
@@ -67,12 +68,6 @@ class FusedAttention(Operator):
         if mask is None and self.keeps_nan and not at_most(_VECTOR, self.shapes[1][2]):
             mask = aten.full.default([1, 1, 1, k.size(2)], 0, dtype=k.dtype, device=k.device)
         return [*(_padded(x, self.width) for x in (q, k, v)), mask]
-
-    def _on_accelerator(self, q: Any, k: Any, v: Any, mask: Any = None) -> torch.Tensor:
-        grouped = self.shapes[0][1] != self.shapes[1][1]
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, self.dropout, self.causal, scale=self.scale, enable_gqa=grouped
-        )
 
     def work(self, term: Term) -> Work:
         return self.work_on(term.operands, term.requires_grad)
@@ -93,8 +88,9 @@ class FusedAttention(Operator):
         if self.causal:
             keys = min(keys, rows * 3 // 4 + 1, rows // 2 + 256)
         count = batch * heads
-        matmuls = (Matmul(count, rows, keys, width),) * deep + (
-            Matmul(count, rows, width, keys),
+        rate = _EFFICIENT if self.kernel == "efficient" and operands[0].dtype.itemsize == 2 else 1
+        matmuls = (Matmul(count, rows, keys, width, rate),) * deep + (
+            Matmul(count, rows, width, keys, rate),
         ) * wide
         steps = rows * keys * (15 * wide + 6 * (len(self.shapes) > 3)) + 8000 * wide**2
         # A short row is all overhead to this kernel, which shows once there are many.
@@ -146,7 +142,7 @@ def _unit_stride(x: torch.Tensor) -> torch.Tensor:
 
 def _padded(x: torch.Tensor, width: Size) -> torch.Tensor:
     missing = normal(width - normal(x.size(-1)))
-    return _unit_stride(x if missing == 0 else F.pad(x, (0, runtime(missing))))
+    return _unit_stride(x if missing == 0 else cuda_attention.padded(x, runtime(missing)))
 
 
 def _cropped(x: torch.Tensor, width: Size) -> torch.Tensor:

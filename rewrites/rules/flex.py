@@ -10,7 +10,7 @@ import torch
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.axes import Axis, extent, without
 from eqsat_fx.rewrites.bands import Band, Inside, band_of
-from eqsat_fx.rewrites.indexed import opened
+from eqsat_fx.rewrites.indexed import Indexed, opened
 from eqsat_fx.rewrites.kernel_calls import Dimensions, KernelCall, free_axes
 from eqsat_fx.rewrites.linear import Order
 from eqsat_fx.rewrites.masks import Masking, maskings
@@ -27,6 +27,9 @@ rule = Family("attention", phase="kernels")
 @dataclass(frozen=True)
 class FlexCall(KernelCall):
     band: Band
+
+    def mask_dtype(self, mask: Indexed) -> torch.dtype:
+        return mask.dtype if mask.dtype == self.parts.q.dtype else torch.float32
 
     def forward(self) -> Term:
         fused, recipe = super().forward(), self.parts.recipe
@@ -54,9 +57,10 @@ def flex_attention(attention: Term) -> Equalities:
         oldest = Region(Order(i, j, i.size - 1))
         require(oldest.range(parts.bias).high <= MASKING, "the mask is not provably a window")
     calls = [
-        FlexCall(parts, dims, masking, band)
+        FlexCall(parts, dims, masking, None, band)
         for band, masking in _maskings(parts, i, j)
-        if parts.recipe.cap is None or masking.recomputed is None
+        if parts.recipe.cap is None or not (masking.recomputed or masking.twin)
+        if extent(masking.depth(dims.depth)) <= 256
     ]
     require(calls, "flex_attention cannot reproduce eager in a wholly masked row")
     return [(attention, call.result().arranged(f.result)) for call in calls]
@@ -112,6 +116,7 @@ def _maskings(parts: Parts, i: Axis, j: Axis) -> Iterator[tuple[Band, Masking]]:
     inside = Inside(band, i, j)
     bias = inside.range(parts.bias)
     moderate = bias.low > -MODERATE and not parts.may_be_lifted
+    moderate &= parts.bias.dtype != torch.float64 or bias.high < MODERATE
     if band.reaches_every_row and inside.range(parts.keep).low == 1 and moderate:
         yield band, Masking(None if bias.value == 0 else parts.bias)
         return
