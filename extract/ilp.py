@@ -5,9 +5,10 @@ A root's is 1. The options of one class that need another class sum to at most t
 """
 
 import math
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from itertools import accumulate
 
 import highspy
@@ -31,6 +32,9 @@ LARGEST_COST = 1e7
 """Costs are scaled up to this, since HiGHS's tolerances are absolute, at about 1e-7."""
 
 TOLERANCE = 1e-6
+
+PATIENCE = 0.5
+"""Seconds that Ctrl-C waits for HiGHS to stop."""
 
 _DEVEX = 1
 Status = highspy.HighsModelStatus
@@ -193,11 +197,7 @@ class IntegerProgram:
         limit = "mip_max_nodes" if integral else "simplex_iteration_limit"
         self._set(time_limit=spent + max(self._deadline - time.monotonic(), 0.0))
         self._set(**{limit: min(budget, highspy.kHighsIInf)})
-        # HiGHS keeps a scheduler for each calling thread, and refuses to run with another number
-        # of workers than that was made with. A thread of our own leaves the caller's scheduler
-        # alone, and leaves nothing behind for a fork to inherit.
-        with ThreadPoolExecutor(1) as thread:
-            outcome = thread.submit(self._highs.run).result()
+        outcome = _run_interruptibly(self._highs)
         status = self._highs.getModelStatus()
         if outcome == highspy.HighsStatus.kError or status not in (
             Status.kOptimal,
@@ -212,6 +212,37 @@ class IntegerProgram:
     def _set(self, **options: float) -> None:
         for name, value in options.items():
             _check(self._highs.setOptionValue(name, value))
+
+
+def _run_interruptibly(highs: highspy.Highs) -> highspy.HighsStatus:
+    """Runs HiGHS on a thread of its own.
+
+    HiGHS keeps a scheduler for each calling thread, and refuses to run with another number of
+    workers than that was made with. A new thread leaves the caller's scheduler alone, and leaves
+    nothing behind for a fork to inherit.
+    """
+    outcome: Future[highspy.HighsStatus] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(highs.run())
+        except BaseException as error:
+            outcome.set_exception(error)
+        finally:
+            highs.HandleUserInterrupt = False  # it holds a cycle of references
+
+    highs.HandleUserInterrupt = True
+    thread = threading.Thread(target=run, name="eqsat-solver", daemon=True)
+    try:
+        thread.start()
+        wait([outcome])
+    except BaseException:
+        # Some steps of HiGHS do not look for a cancellation for a minute. Those end unattended.
+        highs.cancelSolve()
+        wait([outcome], PATIENCE)
+        raise
+    thread.join()
+    return outcome.result()
 
 
 def _cycles(choice: Choice, component: set[int]) -> Iterator[set[int]]:
