@@ -206,7 +206,10 @@ def _gradients(outputs: list[Tensor], sources: Mapping[str, Tensor]) -> dict[str
 def _tolerance(values: Iterable[Any]) -> float:
     tensors = _tensors(values)
     dtypes = {x.dtype.to_real() for x in tensors} | set(internals.autocasting().values())
-    if torch.get_float32_matmul_precision() != "highest" or any(x.is_cuda for x in tensors):
+    # torch's older getter for all backends raises once one backend has been set on its own.
+    onednn: Any = torch.backends.mkldnn
+    on_cpu = {kind.fp32_precision for kind in (onednn.matmul, onednn.conv, onednn.rnn)}
+    if on_cpu - {"none", "ieee"} or any(x.is_cuda for x in tensors):
         dtypes.add(torch.float16)  # TF32, which cuDNN uses unasked, has as few digits
     return max(
         (TOLERANCES[x] for x in dtypes if x in TOLERANCES), default=TOLERANCES[torch.float32]

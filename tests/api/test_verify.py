@@ -134,3 +134,23 @@ def test_the_backend_verifies_a_training_step():
     torch.compile(step, backend="eqsat", options=options)(x, w).sum().backward()
     assert x.tolist() == [2] * 8
     torch.testing.assert_close(w.grad, 2 * (2 * w).cos())
+
+
+@pytest.fixture(params=["cuda", "mkldnn"])
+def tf32_backend(request):
+    matmul = getattr(torch.backends, request.param).matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    yield request.param
+    matmul.fp32_precision = before
+
+
+def test_a_precision_may_be_set_for_one_backend(tf32_backend):
+    def product(a, b):
+        return a @ b
+
+    args = torch.randn(2, 32, 32).unbind()
+    assert eqsat_fx.optimize(product, args, verify=True, strict=True).check.mismatch is None
+    compiled = torch.compile(product, backend="eqsat", options={"verify": True, "strict": True})
+    torch.testing.assert_close(compiled(*args), product(*args), rtol=2e-2, atol=2e-2)
+    forgiven = compare(product, lambda a, b: a @ b * 1.01, args).mismatch is None
+    assert forgiven == (tf32_backend == "mkldnn")
