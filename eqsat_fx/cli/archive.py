@@ -1,5 +1,6 @@
 """Reads and writes .pt2 files, and says what a file is when it is not one."""
 
+import io
 import re
 import zipfile
 from pathlib import Path
@@ -37,8 +38,10 @@ def load(path: Path) -> Model:
 
 
 def save(program: ExportedProgram, path: Path, extra_files: dict[str, Any]) -> None:
-    with path.open("wb") as file:
-        torch.export.save(program, file, extra_files=extra_files)
+    # By way of memory, since torch's writer aborts the process if a write raises.
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files=extra_files)
+    path.write_bytes(content.getbuffer())
 
 
 def _fault(path: Path) -> str | None:

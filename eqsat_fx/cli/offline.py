@@ -1,6 +1,6 @@
 """`eqsat-fx optimize` and `eqsat-fx explain`."""
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +10,9 @@ from torch.export import ExportedProgram
 from eqsat_fx.api import Prepared, prepare
 from eqsat_fx.cli import archive, sources, summary
 from eqsat_fx.cli.model import Model
+from eqsat_fx.cli.outputs import Outputs, replacing
 from eqsat_fx.cli.request import Request
-from eqsat_fx.cli.terminal import Exit, Failure, brief, console, print_json, replacing, step
+from eqsat_fx.cli.terminal import Exit, Failure, brief, console, print_json, step
 from eqsat_fx.explaining import explain_job
 from eqsat_fx.export_input import exported
 from eqsat_fx.extract import serialize
@@ -63,17 +64,14 @@ def optimize(
     html: Path | None,
     egraph: Path | None,
 ) -> Outcome:
-    options = Options.of({**sources.options(request), "strict": True})
-    with ExitStack() as stack:
-        # Before the work, so that a folder that cannot be written is found at once.
-        draft, html_draft, egraph_draft = _drafts(stack, output, html, egraph)
-        assert draft is not None
-        model = sources.load(request)
+    in_place = output, Path(request.model)  # an archive may give way to its optimized self
+    with replacing((output, html, egraph), sources.named_files(request), in_place) as outputs:
+        options, model = _loaded(request, outputs)
         prepared = _prepared(model, request, custom_ops=custom_ops)
         with step("Optimizing"):
             graph, report = attempt(prepared.job, options)
             _, program = prepared.finish(graph)
-        with step(f"Writing {output}"):
+        with step(f"Writing {output}"), outputs.writing(output) as draft:
             archive.save(program, draft, model.extra_files)
         del program
         check, unchecked = None, None
@@ -83,10 +81,8 @@ def optimize(
             unchecked = f"{model.name} holds no example inputs"
         else:
             check = _checked(model, prepared.original, draft, gradients=not request.freeze)
-        if html_draft:
-            report.save(html_draft)
-        if egraph_draft:
-            _save_egraph(prepared.job, options, egraph_draft)
+        _save_report(report, html, outputs)
+        _save_egraph(prepared.job, options, egraph, outputs)
     return Outcome(model.name, output, report, check, unchecked)
 
 
@@ -95,24 +91,21 @@ def explain(
 ) -> Report:
     if joint and request.freeze:
         raise Failure("--freeze is for inference. Leave out either it or --joint.")
-    options = Options.of({**sources.options(request), "strict": True})
-    with ExitStack() as stack:
-        html_draft, egraph_draft = _drafts(stack, html, egraph)
-        job = _prepared(sources.load(request), request, joint=joint, custom_ops=custom_ops).job
+    with replacing((html, egraph), sources.named_files(request)) as outputs:
+        options, model = _loaded(request, outputs)
+        job = _prepared(model, request, joint=joint, custom_ops=custom_ops).job
         with step("Optimizing"):
             report = explain_job(job, options)
-        if html_draft:
-            report.save(html_draft)
-        if egraph_draft:
-            _save_egraph(job, options, egraph_draft)
+        _save_report(report, html, outputs)
+        _save_egraph(job, options, egraph, outputs)
     return report
 
 
-def _drafts(stack: ExitStack, *paths: Path | None) -> list[Path | None]:
-    named = [path.resolve() for path in paths if path]
-    if len(set(named)) < len(named):
-        raise Failure("two outputs have the same path. Give each a file of its own.")
-    return [path and stack.enter_context(replacing(path)) for path in paths]
+def _loaded(request: Request, outputs: Outputs) -> tuple[Options, Model]:
+    options = Options.of({**sources.options(request), "strict": True})
+    model = sources.load(request)
+    outputs.spare(sources.imported_files())
+    return options, model
 
 
 def _prepared(model: Model, request: Request, **settings: bool) -> Prepared:
@@ -157,10 +150,20 @@ def _checked(model: Model, original: nn.Module, draft: Path, *, gradients: bool)
     return check
 
 
-def _save_egraph(job: Job, options: Options, path: Path) -> None:
+def _save_report(report: Report, path: Path | None, outputs: Outputs) -> None:
+    if path:
+        with outputs.writing(path) as draft:
+            report.save(draft)
+
+
+def _save_egraph(job: Job, options: Options, path: Path | None, outputs: Outputs) -> None:
+    if not path:
+        return
     with step("Saving the e-graph"), closing(Engine(job, options)) as engine:
         with engine.active("saturate"):
             engine.encode()
             for _ in engine.saturation:
                 pass
-            serialize.write(engine.price().graph, path)
+            graph = engine.price().graph
+        with outputs.writing(path) as draft:
+            serialize.write(graph, draft)

@@ -4,7 +4,7 @@ import difflib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -51,6 +51,30 @@ def load(request: Request) -> Model:
     return replace(model, dynamic_shapes=_free_sizes(model)) if wants_free_sizes else model
 
 
+def named_files(request: Request) -> Iterator[Path]:
+    """Every file that a name in `request` may stand for. It runs none of them."""
+    name = request.model
+    yield Path(name)
+    if name.startswith("hf:"):
+        folder = Path(name.removeprefix("hf:"))
+        read = "*config.json", "*.index.json", "*.safetensors", "*.bin"
+        yield from (path for pattern in read for path in folder.glob(pattern))
+    for source in (name.rpartition(":")[0], *(request.imports or ()), *(request.rules_from or ())):
+        if source.endswith(".py"):
+            yield Path(source)
+        elif source:
+            for root in (".", *sys.path):
+                module = Path(root, *source.split("."))
+                yield from (Path(f"{module}.py"), module / "__init__.py")
+
+
+def imported_files() -> Iterator[Path]:
+    """The source of every module so far, which includes those that a factory imports."""
+    for module in list(sys.modules.values()):
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
+            yield Path(file)
+
+
 def options(request: Request) -> dict[str, Any]:
     """The keywords for `Options`. Rules of the user's own count among "all"."""
     own = {rule.name: rule for source in request.rules_from or () for rule in _rules_in(source)}
@@ -69,6 +93,7 @@ def options(request: Request) -> dict[str, Any]:
         "numerics": request.numerics,
         "cost": request.cost,
         "extraction": request.extraction,
+        "check": request.check,
         **{name: limit for name, limit in limits.items() if limit is not None},
     }
     try:

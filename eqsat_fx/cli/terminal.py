@@ -5,14 +5,12 @@ import logging
 import os
 import signal
 import sys
-import tempfile
 import threading
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -99,25 +97,3 @@ def step(doing: str) -> Iterator[None]:
         yield
     finally:
         later.cancel()
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which becomes `path` in one step, and only if all goes well."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise Failure(f"{path}: not a regular file. Give the name of a file to write.")
-    try:
-        with tempfile.TemporaryDirectory(prefix=".eqsat-fx-", dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            yield draft
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-    except OSError as error:
-        raise Failure(
-            f"{path}: cannot be written ({error.strerror or error}). "
-            "Choose a folder that exists and has room."
-        ) from error

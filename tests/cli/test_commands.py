@@ -138,3 +138,13 @@ def test_demo_and_bench_show_rewrites_though_the_cache_is_warm(cli, monkeypatch)
     shown = cli("demo", "--rounds", 1).stdout
     assert said["reports"][0]["rewrites"][0]["rule"] in shown
     assert "Matches eager" in shown and "inductor" in shown
+
+
+def test_the_check_of_rewrites_can_be_turned_off(cli, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "eqsat_fx.cli.offline.explain_job", lambda job, options: seen.append(options.check)
+    )
+    for flags in ([], ["--no-check"]):
+        cli("explain", "tests.cli.factories:split_and_joined", *flags)
+    assert seen == [True, False]

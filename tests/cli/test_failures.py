@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import subprocess
+import sys
 import zipfile
 from functools import cache
 from pathlib import Path
@@ -117,6 +119,84 @@ def test_a_file_that_is_no_program(cli, content, cause):
 def test_a_bad_argument(cli, args, cause):
     assert cause in one_line(cli("optimize", *args, "-o", "out.pt2", code=2))
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "explain m.pt2 --html m.pt2",
+        "explain m.pt2 --save-egraph ./folder/../m.pt2",
+        "explain m.pt2 --html soft",
+        "optimize soft -o out.pt2 --html hard",
+        "optimize f.py:build -o f.py",
+        "optimize f:build -o f.py",
+        "optimize folder.inner:build -o folder/inner.py",
+        "explain m.pt2 --import f.py --html f.py",
+        "explain m.pt2 --rules-from f --save-egraph f.py",
+        "explain hf:folder --html folder/config.json",
+        "explain f.py:build --html hard --save-egraph m.pt2",
+        "explain f.py:build --html dangling --save-egraph new.json",
+    ],
+)
+def test_an_output_that_is_another_file_of_the_command_is_refused_at_once(cli, command):
+    Path("folder").mkdir()
+    files = [Path(x) for x in ("m.pt2", "f.py", "folder/inner.py", "folder/config.json")]
+    for path in files:
+        path.write_text("raise SystemExit('work began')")
+    os.symlink("m.pt2", "soft"), os.link("m.pt2", "hard"), os.symlink("new.json", "dangling")
+    before = sorted(os.listdir())
+    assert "of its own" in one_line(cli(*command.split(), code=2))
+    assert sorted(os.listdir()) == before and all("work began" in x.read_text() for x in files)
+
+
+def test_an_output_that_a_factory_imports_is_refused(cli):
+    Path("its_layers.py").write_text(source := f"from {FACTORY} import tagger")
+    Path("its_factory.py").write_text("from its_layers import tagger")
+    line = one_line(cli("optimize", "its_factory.py:tagger", "-o", "its_layers.py", code=2))
+    assert "the same file" in line and Path("its_layers.py").read_text() == source
+
+
+FULL = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+from eqsat_fx.cli import main
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs limits on files, and /dev/full")
+def test_a_full_disk(tmp_path):
+    def run(*args, **streams):
+        command = [sys.executable, "-B", "-c", FULL, *args]
+        ran = subprocess.run(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, **streams)
+        assert ran.returncode == 2, ran.stderr
+        return ran.stderr
+
+    program = torch.export.export(nn.Linear(256, 256), (torch.randn(2, 256),))
+    torch.export.save(program, tmp_path / "m.pt2")
+    (tmp_path / "out.pt2").write_bytes(b"shipped")
+    said = run("optimize", "m.pt2", "-o", "out.pt2", "--html", "report.html")
+    assert said.startswith("error: out.pt2: cannot be written (File too large)")
+    assert sorted(os.listdir(tmp_path)) == ["m.pt2", "out.pt2"]
+    assert (tmp_path / "out.pt2").read_bytes() == b"shipped"
+    with open("/dev/full", "w") as full:
+        assert run("--version", stdout=full) == (
+            "error: stdout cannot be written (No space left on device).\n"
+        )
+
+
+def test_no_output_is_replaced_until_all_are_on_the_disk(cli, monkeypatch):
+    def fsync(file, calls=iter([None])):  # noqa: B008
+        if next(calls, "full"):
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    files = [Path("out.pt2"), Path("report.html")]
+    for path in files:
+        path.write_text("shipped")
+    args = f"{FACTORY}:split_and_joined", "-o", "out.pt2", "--html", "report.html"
+    assert "report.html: cannot be written" in one_line(cli("optimize", *args, code=2))
+    assert [path.read_text() for path in files] == ["shipped"] * 2
 
 
 def raising(error):
