@@ -1,48 +1,68 @@
 """The hand-over to Inductor. Its settings are patched for one compile, never for the process."""
 
-import copy
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import config
+from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
+from torch._inductor import config, custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from eqsat_fx import internals
+from eqsat_fx import internals, patterns
 from eqsat_fx.barriers import add_barriers
 from eqsat_fx.decompositions import shielded
+from eqsat_fx.fold_barriers import add_fold_barriers
 from eqsat_fx.unit_sizes import spell_out_unit_sizes
-from eqsat_fx.values import tensors_in, value_of
+from eqsat_fx.warning import MOVED
 
-_REPLACED_PATTERNS = (
-    *("_sfdp_pattern", "mul_softmax_pattern", "div_softmax_pattern"),
-    *("cat_slice_cat", "cat_splitwithsizes_replace", "splitwithsizes_cat_replace"),
-    *("pointless_convert", "pointless_cumsum_replacement"),
-)
-"""Inductor's patterns that miscompile near misses of our rules. Its other patterns still run."""
-_PADDING_PATTERNS = ("mm_pattern", "bmm_pattern", "addmm_pattern")
-"""They pad for a GPU alone, yet merely trying them can put a guard on a size."""
+Run = Callable[[fx.Graph], Any]
+_InferenceAware: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
+"""torch 2.11 has no such passes."""
 
 
 class Pass(CustomGraphPass):
-    """Inductor caches a compile under the `identity` of its passes, unless that is None."""
+    """Runs the user's passes, which may be none or several, and then ours.
 
-    def __init__(self, run: Callable[[fx.Graph], Any], identity: Any) -> None:
-        self.run, self.identity = run, identity
+    Inductor caches a compile under the identities of its passes, unless one is None. It asks for
+    them before each graph that it lowers, and AOTAutograd stores only what Inductor has stored.
+    """
 
-    def __call__(self, graph: fx.Graph) -> None:
-        self.run(graph)
+    def __init__(self, theirs: Any, ours: Run, identity: Callable[[], str | None]) -> None:
+        self.theirs = (
+            theirs if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
+        )
+        self.ours, self.identity = ours, identity
 
-    def uuid(self) -> Any:
-        return self.identity
+    def __call__(self, graph: fx.Graph, **context: bool) -> None:
+        module = owner(graph)
+        for each in self.theirs:
+            each(module.graph, **(context if isinstance(each, _InferenceAware) else {}))
+        self.ours(module.graph)
+
+    def uuid(self) -> str | None:
+        theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs]
+        identities = [*theirs, self.identity()]
+        return None if None in identities else repr(identities)
 
     def __reduce__(self) -> Any:
         """Inductor pickles its settings into cache keys."""
-        return Pass, (len, self.identity)
+        return Pass, (None, len, partial(str, self.uuid()))
+
+
+class _PostGradPass(Pass, _InferenceAware):
+    """Inductor tells it whether the graph is for inference."""
+
+
+class Moved(Exception):
+    """One of our passes needs a private name that this torch lacks. The cause says which."""
+
+
+class _CompileAgain(Exception):
+    pass
 
 
 @cache
@@ -75,84 +95,107 @@ def multiplies(graph: fx.Graph) -> bool:
     return any(graph.find_nodes(op="call_function", target=op.default) for op in products)
 
 
-def compile_graph(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    patches: Mapping[str, Any],
-    *,
-    forward: Pass,
-    joint: Pass,
-) -> Any:
-    from torch._inductor.compile_fx import compile_fx
+class Handover:
+    """One compile, and whether its result may be cached."""
 
-    guarded = _after(joint, Pass(add_barriers, joint.identity))
-    hooks = {"pre_grad_custom_pass": forward, "joint_custom_pre_pass": guarded}
-    hooks["post_grad_custom_post_pass"] = Pass(spell_out_unit_sizes, joint.identity)
-    if patches.get("pattern_matcher", config.pattern_matcher):
-        hooks["joint_custom_post_pass"] = Pass(_sound_joint_patterns, joint.identity)
-        hooks["post_grad_custom_pre_pass"] = Pass(_sound_post_grad_patterns, joint.identity)
-    # Its folding of uniform tensors turns `x * 0` into 0, and `x + 0` into an alias of `x`.
-    patches = {"joint_graph_constant_folding": False, **patches, "pattern_matcher": False}
-    for hook, ours in hooks.items():
-        if not has_option(hook):
-            raise RuntimeError(
-                f"eqsat needs Inductor's {hook}, which torch {torch.__version__} lacks. "
-                "Install torch 2.11 or later."
-            )
-        patches[hook] = _after(patches.get(hook, getattr(config, hook)), ours)
-    with config.patch(patches):
-        table = decompositions()
-    return compile_fx(module, inputs, config_patches=patches, decompositions=table)
+    def __init__(self, identity: str | None, missed: Callable[[str, Exception], None]) -> None:
+        """`missed` is told what the compile goes without because a name has moved, and why."""
+        self.identity, self.missed = identity, missed
+        self.cacheable = True
+        self._cause: Exception | None = None
+
+    def keep_out_of_caches(self) -> None:
+        """For a result that is worse than another attempt's may be. A pass calls this."""
+        self.cacheable = False
+        if self.identity is not None and should_bundle_autograd_cache():
+            # That cache stores whatever is compiled, under a key that it has taken already.
+            self.identity, self._cause = None, _CompileAgain()
+            raise self._cause
+
+    def prepared(
+        self, patches: Mapping[str, Any], *, forward: Run, joint: Run, accurate: bool
+    ) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
+        """The compiler. Whatever it needs of torch before our passes run is looked up here."""
+        from torch._inductor.compile_fx import compile_fx
+
+        matching = patches.get("pattern_matcher", config.pattern_matcher)
+
+        def before_patterns(graph: fx.Graph) -> None:
+            module = owner(graph)
+            joint(graph)
+            with self._indispensable():
+                add_barriers(module.graph)
+
+        def joint_patterns(graph: fx.Graph) -> None:
+            if matching:
+                self._apply(patterns.joint, graph)
+                # When these run, Inductor has decided to cache the graph already.
+                self._found(partial(patterns.post_grad, complete=False), graph)
+            with self._indispensable():
+                if config.freezing:
+                    weights = internals.frozen_inputs() if is_outermost(graph) else None
+                    add_fold_barriers(graph, weights, accurate=accurate)
+
+        def before_lowering(graph: fx.Graph) -> None:
+            with self._indispensable():
+                spell_out_unit_sizes(graph)
+
+        hooks: dict[str, tuple[type[Pass], Run]] = {
+            "pre_grad_custom_pass": (Pass, forward),
+            "joint_custom_pre_pass": (Pass, before_patterns),
+            "joint_custom_post_pass": (Pass, joint_patterns),
+            "post_grad_custom_post_pass": (_PostGradPass, before_lowering),
+        }
+        if matching:
+            post_grad = partial(self._apply, patterns.post_grad)
+            hooks["post_grad_custom_pre_pass"] = _PostGradPass, post_grad
+        # Its folding of uniform tensors turns `x * 0` into 0, and `x + 0` into an alias of `x`.
+        patches = {"joint_graph_constant_folding": False, **patches}
+        patches |= {"pattern_matcher": False, "enable_linear_binary_folding": False}
+        for hook, (kind, ours) in hooks.items():
+            theirs = patches.get(hook, getattr(config, hook))
+            # Inductor decides when to run the first pass by whether it has an identity.
+            patches[hook] = kind(theirs, ours, partial(self._identity, lasting=ours is forward))
+        with config.patch(patches):
+            table = decompositions()
+        keywords: dict[str, Any] = {"config_patches": patches, "decompositions": table}
+        inspect.signature(compile_fx).bind(None, None, **keywords)
+        return partial(self._compile, partial(compile_fx, **keywords))
+
+    def _compile(self, compiler: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return compiler(*arguments)
+        except Exception:  # Inductor may have wrapped ours in one of its own
+            cause, self._cause = self._cause, None
+            if cause is None:
+                raise
+        if isinstance(cause, _CompileAgain):
+            return self._compile(compiler, *arguments)
+        raise Moved from cause
+
+    def _identity(self, lasting: bool) -> str | None:
+        return self.identity if self.cacheable or lasting else None
+
+    def _apply(self, find: Callable[[fx.Graph], Sequence[Run]], graph: fx.Graph) -> None:
+        for each in self._found(find, graph):
+            each(graph)
+
+    def _found(self, find: Callable[[fx.Graph], Sequence[Run]], graph: fx.Graph) -> Sequence[Run]:
+        try:
+            return find(graph)
+        except MOVED as error:
+            self.missed("Inductor's patterns", error)
+            self.keep_out_of_caches()
+            return ()
+
+    @contextmanager
+    def _indispensable(self) -> Iterator[None]:
+        try:
+            yield
+        except MOVED as error:
+            self._cause = error
+            raise
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return shielded(internals.inductor_decompositions())
-
-
-def _sound_joint_patterns(graph: fx.Graph) -> None:
-    from torch._inductor.fx_passes import joint_graph
-
-    _apply_sound([joint_graph.early_patterns, *joint_graph.pass_patterns], graph)
-
-
-def _sound_post_grad_patterns(graph: fx.Graph) -> None:
-    from torch._inductor.fx_passes import post_grad
-
-    post_grad.lazy_init()
-    post_grad.remove_noop_ops(graph)
-    post_grad.remove_assert_ops(graph)
-    _apply_sound(post_grad.pass_patterns, graph)
-
-
-def _apply_sound(passes: Sequence[Any], graph: fx.Graph) -> None:
-    """Runs copies of Inductor's pattern passes, so that other compiles keep the originals."""
-    on_cpu = all(x.is_cpu for node in graph.nodes for x in tensors_in(value_of(node)))
-    unwanted = _REPLACED_PATTERNS + _PADDING_PATTERNS * on_cpu
-    for original in passes:
-        sound = copy.copy(original)
-        sound.patterns = defaultdict(list)
-        for key, entries in original.patterns.items():
-            sound.patterns[key] = [x for x in entries if not _name(x).startswith(unwanted)]
-        sound.apply(graph)
-
-
-def _name(entry: Any) -> str:
-    """A pattern is known by its handler, or by the function that it was traced from."""
-    function = getattr(entry, "handler", None)
-    if function is None and inspect.isfunction(entry.extra_check):
-        function = inspect.getclosurevars(entry.extra_check).nonlocals.get("search_fn")
-    return getattr(function, "__name__", "")
-
-
-def _after(theirs: Any, ours: Pass) -> Pass:
-    """One pass that runs `theirs`, which may be none or several, and then `ours`."""
-    given = theirs if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
-    passes = [*given, ours]
-    identities = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in passes]
-
-    def run(graph: fx.Graph) -> None:
-        module = owner(graph)
-        for each in passes:
-            each(module.graph)
-
-    return Pass(run, None if None in identities else repr(identities))

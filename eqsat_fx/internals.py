@@ -1,6 +1,6 @@
 """The private torch names that the engine relies on. Inductor's hooks are in inductor.py."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -56,6 +56,10 @@ def storage(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory."""
     plain = tensor.layout == torch.strided and type(tensor) is FakeTensor
     return tensor.untyped_storage()._cdata if plain else id(tensor)
+
+
+def running_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
 
 
 def was_written(tensor: torch.Tensor) -> bool:
@@ -118,14 +122,14 @@ def copy_graph(graph: fx.Graph) -> fx.Graph:
     return new
 
 
-def frozen_input_count() -> int:
-    """How many leading inputs of the graph being compiled Inductor is going to freeze."""
+def frozen_inputs() -> Sequence[Any]:
+    """The values of the leading inputs that Inductor is going to freeze in this compile."""
     from torch._inductor import config
 
     context = TracingContext.try_get()
     if not config.freezing or torch.is_grad_enabled() or context is None:
-        return 0
-    return len(context.params_flat_unwrap_subclasses or ())
+        return ()
+    return context.params_flat_unwrap_subclasses or ()
 
 
 def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:

@@ -1,5 +1,8 @@
 """The package's warning. It imports nothing, so that it can also tell of an import that failed."""
 
+MOVED = (ImportError, AttributeError, TypeError)
+"""What a private name of torch's raises once it has moved, or takes other arguments."""
+
 
 class OptimizationWarning(UserWarning):
     """A graph was left as it was, because optimizing it failed."""

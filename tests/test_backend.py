@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
+from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import eqsat_fx
@@ -120,13 +121,32 @@ def test_mode_and_inductors_options_pass_through_and_users_passes_still_run():
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.11 has no such passes")
+def test_a_users_pass_is_told_whether_the_graph_is_for_inference():
+    seen = []
+
+    class Aware(custom_graph_pass.CustomInferenceAwareGraphPass):
+        def __call__(self, graph, is_inference):
+            seen.append(is_inference)
+
+        def uuid(self):
+            return None
+
+    passes = [Aware(), lambda graph: seen.append("plain")]
+    options = {"post_grad_custom_pre_pass": passes, "post_grad_custom_post_pass": Aware()}
+    compiled = torch.compile(torch.mm, backend="eqsat", options={"strict": True, **options})
+    for training in (False, True):
+        compiled(torch.randn(32, 32), torch.randn(32, 32, requires_grad=training))
+    assert seen == [True, "plain", True, False, "plain", False]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"strickt": True}, "Did you mean 'strict'"),
         ({"max_autotun": True}, "Did you mean 'max_autotune'"),
         ({"skip": ["atention"]}, "Did you mean 'attention'"),
-        ({"numerics": "fast"}, "'exact' or 'rounding'"),
+        ({"numerics": "loose"}, "'exact' or 'rounding' or 'fast'"),
         ({"time_limit": -1}, "at least 0"),
     ],
 )

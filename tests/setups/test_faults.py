@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 import eqsat_fx
-from eqsat_fx import backend, engine, inductor, matcher, pipeline
+from eqsat_fx import backend, engine, matcher, pipeline
 from eqsat_fx.extract.graph import CostGraph, ENode
 from eqsat_fx.extract.solve import extract
 from eqsat_fx.options import Options
@@ -146,12 +146,6 @@ def test_chain_deeper_than_the_python_stack():
     module, example = fx.GraphModule({}, graph), torch.randn(3, 4)
     result = eqsat_fx.optimize(module, [example], strict=True)
     torch.testing.assert_close(result.module(example), module(example))
-
-
-def test_torch_that_lacks_a_hook(monkeypatch):
-    monkeypatch.setattr(inductor, "has_option", lambda name: False)
-    with pytest.raises(Exception, match="eqsat needs Inductor's .* Install torch"):
-        torch.compile(block, backend="eqsat")(*block_inputs())
 
 
 def test_cache_key_follows_options_rules_and_source(monkeypatch):
