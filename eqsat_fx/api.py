@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from eqsat_fx import internals
+from eqsat_fx.double_backward import explain_double_backward
 from eqsat_fx.export_input import Examples, ExportInput, exported
 from eqsat_fx.fx_input import GraphInput
 from eqsat_fx.options import Options
@@ -74,6 +75,8 @@ def optimize(
     with internals.autocast_as({}), without_collections():
         graph, report = attempt(prepared.job, chosen)
         result = Result(*prepared.finish(graph), report)
+        if prepared.job.stage == "forward":
+            explain_double_backward(result.module, report)
         if not chosen.verify:
             return result
         examples = examples_for(program, example_inputs, example_kwargs)
