@@ -1,5 +1,6 @@
 """Prices the e-graph's terms, and has extraction pick one for each e-class."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from eqsat_fx.egraph import EGraph
@@ -9,6 +10,7 @@ from eqsat_fx.extract.graph import CostGraph, ENode
 from eqsat_fx.extract.solve import extract
 from eqsat_fx.rewrites.indexed import Copy, View
 from eqsat_fx.rewrites.operators.slices import Slice
+from eqsat_fx.rewrites.sizes import Size
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.walk import reached
 
@@ -31,6 +33,29 @@ class Priced:
     written: dict[int, int]
     """The choice that is the program as written."""
 
+    def without(self, banned: Collection[Term]) -> "Priced":
+        """The same with fewer e-nodes. Those of the program as written stay."""
+        own = set(self.written.values())
+        kept = [i for i, term in enumerate(self.terms) if i in own or term not in banned]
+        place = {old: new for new, old in enumerate(kept)}
+        graph = CostGraph([self.graph.nodes[i] for i in kept], self.graph.roots)
+        written = {eclass: place[i] for eclass, i in self.written.items()}
+        return Priced(graph, [self.terms[i] for i in kept], written)
+
+
+@dataclass(frozen=True, eq=False)
+class Switch:
+    """Two ways from the e-classes `inputs` to `results`, of which the sizes of a call pick one."""
+
+    inputs: list[Term]
+    results: list[Term]
+    fast: dict[Term, Term]
+    safe: dict[Term, Term]
+    """For each e-class on the way, operands first, a term that can run."""
+    more: Size
+    less: Size
+    """`fast` runs where `more >= less`."""
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -40,6 +65,8 @@ class Choice:
     written: dict[Term, Term]
     costs: dict[Term, float]
     optimal: bool
+    switches: tuple[Switch, ...] = ()
+    """Parts that are emitted in two forms. `chosen` holds the fast one."""
 
 
 def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool) -> Priced:
@@ -79,6 +106,15 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         nodes.append(ENode(term.eclass.number, tuple(x.number for x in operands), total, label))
     root = encoded.terms[encoded.graph.output_node()]
     return Priced(CostGraph(nodes, [root.number]), terms, written)
+
+
+def seconds(term: Term, model: CostModel, *, freezing: bool) -> float:
+    """What `price` charges for a term, before any margin."""
+    if isinstance(term.op, Verbatim):
+        parts = term.op.priced_as(term)
+    else:
+        parts = [term, *filter(None, [_unforeseen_copy(term)])]
+    return sum(model(part) for part in parts if not (freezing and part.facts.frozen))
 
 
 def _unforeseen_copy(term: Term) -> Term | None:

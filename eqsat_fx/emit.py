@@ -2,7 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -77,26 +78,31 @@ class Emitter:
             _bind(nodes, operand.value, operand.node)
         calls = _needed(recorder.calls, result)
         only_views = all(getattr(call.target, "is_view", False) for call in calls)
-        shielded = {} if only_views else self.autocast
+        with nullcontext() if only_views else self.without_autocast():
+            for call in calls:
+                args, kwargs = fx.node.map_aggregate(
+                    (call.args, call.kwargs), lambda x: self._argument(x, nodes)
+                )  # type: ignore[misc]
+                # Only Inductor makes a view of any strides, and callers may pass others than ours.
+                relaxed = call.target in _RESHAPES and self.decompositions is None
+                target = aten.reshape.default if relaxed else call.target
+                _bind(nodes, call.result, self.call(target, args, kwargs, call.result))
+            if isinstance(result, tuple) and id(result) not in nodes:
+                node = tuple(self._argument(x, nodes) for x in result)
+            else:
+                node = self._argument(result, nodes)
+        return Emitted(node, result)
+
+    @contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        """Exempts the nodes that are emitted in here."""
         switches = [
             self.graph.call_function(internals.ENTER_AUTOCAST, (kind, dtype, False, None))
-            for kind, dtype in shielded.items()
+            for kind, dtype in self.autocast.items()
         ]
-        for call in calls:
-            args, kwargs = fx.node.map_aggregate(
-                (call.args, call.kwargs), lambda x: self._argument(x, nodes)
-            )  # type: ignore[misc]
-            # Only Inductor makes a view of any strides, and callers may pass others than ours.
-            relaxed = call.target in _RESHAPES and self.decompositions is None
-            target = aten.reshape.default if relaxed else call.target
-            _bind(nodes, call.result, self._call(target, args, kwargs, call.result))
-        if isinstance(result, tuple) and id(result) not in nodes:
-            node = tuple(self._argument(x, nodes) for x in result)
-        else:
-            node = self._argument(result, nodes)
+        yield
         for switch in reversed(switches):
             self.graph.call_function(internals.EXIT_AUTOCAST, (switch,))
-        return Emitted(node, result)
 
     def finished(self) -> fx.Graph:
         for node in reversed(self._results):
@@ -105,7 +111,7 @@ class Emitter:
         self.graph.lint()
         return self.graph
 
-    def _call(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
+    def call(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
         node = self.graph.call_function(target, tuple(args), dict(kwargs))
         node.meta.update(
             {key: self.origin.meta[key] for key in INHERITED if key in self.origin.meta}
@@ -119,17 +125,17 @@ class Emitter:
 
     def _argument(self, value: Any, nodes: dict[Any, Any]) -> Any:
         if isinstance(value, torch.SymInt):
-            return self._size(value).node
+            return self.size(value).node
         if isinstance(value, fx.GraphModule):
-            return self._subgraph(value)
+            return self.subgraph(value)
         if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
             return value
         place = nodes[_identity(value)]
         if isinstance(place, _Item):
-            place = nodes[id(value)] = self._call(operator.getitem, place, {}, value)
+            place = nodes[id(value)] = self.call(operator.getitem, place, {}, value)
         return place
 
-    def _subgraph(self, body: fx.GraphModule) -> fx.Node:
+    def subgraph(self, body: fx.GraphModule) -> fx.Node:
         """The body of a higher-order operator, which must be an attribute of the module."""
         names = (f"eqsat_subgraph_{i}" for i in itertools.count())
         name = next(name for name in names if not hasattr(self.module, name))
@@ -137,7 +143,7 @@ class Emitter:
         setattr(self.module, name, body)
         return self.graph.get_attr(name)
 
-    def _size(self, size: torch.SymInt) -> Emitted:
+    def size(self, size: torch.SymInt) -> Emitted:
         def call(function: Any, *args: Any) -> Emitted:
             parts = [x if isinstance(x, Emitted) else Emitted(x, x) for x in args]
             key = (function, *(x.node for x in parts))

@@ -10,19 +10,25 @@ import torch
 from torch import fx
 
 from eqsat_fx import internals
+from eqsat_fx.branches import is_branch
 from eqsat_fx.choose import Choice, Priced, choose, price
 from eqsat_fx.egraph import EGraph
 from eqsat_fx.emit import Emitter
 from eqsat_fx.encode import encode
 from eqsat_fx.extract import cost
+from eqsat_fx.forecast import Forecast
+from eqsat_fx.inductor import is_outermost
 from eqsat_fx.kernels import without_idle_stores
+from eqsat_fx.limits import never_much_worse
 from eqsat_fx.options import Options
 from eqsat_fx.provenance import Comparison
 from eqsat_fx.rebuild import rebuild
 from eqsat_fx.regions import find_regions
 from eqsat_fx.report import Report
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.rules.concat import mark_pieces
 from eqsat_fx.saturate import Saturation
+from eqsat_fx.switches import switched
 from eqsat_fx.tracing import Tracer
 from eqsat_fx.values import drop_dtype_checks, is_symbolic, tensors_in, value_of
 from eqsat_fx.why_not import unfused
@@ -59,6 +65,7 @@ class Engine:
         with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
             self.regions = find_regions(self.graph)
         rules = [each for rule in options.selected() for each in (rule, *rule.variants)]
+        rules = [] if is_branch(self.graph) else rules
         self.egraph = EGraph(rules, differentiable=job.stage == "forward")
         self.saturation = Saturation(self.egraph, options.node_limit, self.deadline)
 
@@ -91,21 +98,38 @@ class Engine:
     def encode(self) -> None:
         frozen = {node for node in self.graph.nodes if node.name in self.job.frozen}
         self.encoded = encode(self.graph, self.egraph, Tracer(self.fake_mode), self.regions, frozen)
+        lifted = [term for term in self.egraph.terms if not getattr(term.op, "parts", None)]
+        cost.mark_summed_away(reversed(lifted))
+        mark_pieces(lifted)
 
     def price(self) -> Priced:
         model = _cost_model(self)
         return price(self.egraph, self.encoded, model, freezing=bool(self.job.frozen))
 
     def extract(self, priced: Priced) -> Choice:
-        remaining = max(self.deadline - time.monotonic(), 1.0)
-        return choose(priced, remaining, exact=self.options.extraction == "exact")
+        def cheapest(among: Priced) -> Choice:
+            remaining = max(self.deadline - time.monotonic(), 1.0)
+            return choose(among, remaining, exact=self.options.extraction == "exact")
+
+        best = cheapest(priced)
+        # No kernel is timed at sizes that no call has had.
+        model = cost.custom(self.options.cost) if callable(self.options.cost) else cost.analytic
+        forecast = Forecast(self.egraph, self.encoded, best, model, freezing=bool(self.job.frozen))
+        safe = never_much_worse(best, priced, forecast, cheapest)
+        return safe if safe is best or not self._may_branch() else switched(best, safe, forecast)
+
+    def _may_branch(self) -> bool:
+        """A joint graph has had its forward stage, and a branch cannot span both its passes."""
+        job = self.job
+        is_body = job.for_inductor and job.stage == "inference" and not is_outermost(self.graph)
+        return self.symbolic and job.stage != "joint" and not is_body
 
     def rebuild(self, choice: Choice) -> fx.Graph:
         lowered = self.job.for_inductor and self.job.stage != "forward"
         table = internals.inductor_decompositions() if lowered else None
         symbols, autocast = self.encoded.symbols, self.regions.autocast
         emitter = Emitter(self.graph, symbols, self.fake_mode, autocast, table)
-        self.emitted = rebuild(self.encoded, choice.chosen, self.egraph.origins, emitter)
+        self.emitted = rebuild(self.encoded, choice, self.egraph.origins, emitter)
         return without_idle_stores(emitter.finished())
 
     def report(self, choice: Choice, graph: fx.Graph) -> Report:

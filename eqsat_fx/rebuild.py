@@ -1,8 +1,7 @@
 """The chosen terms back to an FX graph, with every output pinned."""
 
-import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +9,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from eqsat_fx import internals
+from eqsat_fx.branches import emit_switch
+from eqsat_fx.choose import Choice
 from eqsat_fx.emit import Emitted, Emitter
 from eqsat_fx.encode import Encoded, Verbatim
 from eqsat_fx.pinning import copy_as, lasting_copy, tied_to, with_unit_dims_as
@@ -17,72 +18,29 @@ from eqsat_fx.rewrites import layout, setting
 from eqsat_fx.rewrites.operators.slices import Slice, split
 from eqsat_fx.rewrites.sizes import Shape, hint, normal, product, shape_of
 from eqsat_fx.rewrites.term import Term
+from eqsat_fx.schedule import scheduled
 from eqsat_fx.values import evaluate, is_plain, storages, strides_of, tensors_in, value_of
 from eqsat_fx.walk import reached
 
 
 def rebuild(
-    encoded: Encoded, chosen: Mapping[Term, Term], origins: Sequence[fx.Node], emitter: Emitter
+    encoded: Encoded, choice: Choice, origins: Sequence[fx.Node], emitter: Emitter
 ) -> dict[Term, Emitted]:
     """Fills the emitter's graph, and gives the value that it holds for each e-class."""
-    builder = _Builder(encoded, chosen, emitter)
-    position = {node: i for i, node in enumerate(encoded.graph.nodes)}
-    places = _places(chosen, origins, position)
-    for term in _in_order(encoded, chosen, places, position):
-        emitter.origin = places[term.eclass]
-        builder.emit(term)
-    return builder.values
-
-
-def _places(
-    chosen: Mapping[Term, Term], origins: Sequence[fx.Node], position: Mapping[fx.Node, int]
-) -> dict[Term, fx.Node]:
-    """The node whose place and tags each e-class takes. `chosen` lists operands first.
-
-    A new term takes those of the first node that needs it: a kernel that a rule made for a
-    gradient may serve the forward too, and must then be checkpointed as the forward is.
-    """
-    places: dict[Term, fx.Node] = {}
-    for eclass, term in reversed(list(chosen.items())):
-        own = origins[term.number]
-        if isinstance(term.op, Verbatim):
-            places[eclass] = own
-            continue
-        candidates = own, origins[eclass.number], places.get(eclass, own)
-        place = places[eclass] = min(candidates, key=position.__getitem__)
-        for x in term.operands:
-            places[x] = min(places.get(x, place), place, key=position.__getitem__)
-    return places
-
-
-def _in_order(
-    encoded: Encoded,
-    chosen: Mapping[Term, Term],
-    places: Mapping[Term, fx.Node],
-    position: Mapping[fx.Node, int],
-) -> Iterator[Term]:
-    """Operands first, otherwise in the program's order. A region in another mode stays whole."""
-    regions = encoded.regions
-    waiting = {term: set(term.operands) for term in chosen.values()}
-    readers: dict[Term, list[Term]] = defaultdict(list)
-    for term, operands in waiting.items():
-        for operand in operands:
-            readers[operand].append(term)
-
-    def entry(term: Term) -> tuple[bool, int, int, Term]:
-        node = places[term.eclass]
-        opens_midway = node in regions.entries and node.prev.op != "placeholder"
-        urgent = node.op == "placeholder" or (node in regions.away and not opens_midway)
-        return not urgent, position[node], term.number, term
-
-    ready = sorted(entry(term) for term, operands in waiting.items() if not operands)
-    while ready:
-        *_, term = heapq.heappop(ready)
-        yield term
-        for reader in readers[term.eclass]:
-            waiting[reader].remove(term.eclass)
-            if not waiting[reader]:
-                heapq.heappush(ready, entry(reader))
+    switches = {result: switch for switch in choice.switches for result in switch.results}
+    steps = scheduled(encoded, choice.chosen, origins, {c: x.inputs for c, x in switches.items()})
+    outside = {term.eclass: term for term in steps if term.eclass not in switches}
+    builder = _Builder(encoded, outside, emitter)
+    inside: dict[Term, Emitted] = {}
+    for term, place in steps.items():
+        emitter.origin = place
+        if term.eclass in outside:
+            builder.emit(term)
+        elif term.eclass not in builder.values:
+            results, within = emit_switch(switches[term.eclass], builder.values, emitter)
+            builder.values |= results
+            inside |= within
+    return inside | builder.values
 
 
 class _Builder:

@@ -1,21 +1,24 @@
 """The analytic cost model: the seconds that a term takes once Inductor has compiled it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from eqsat_fx.rewrites.indexed import View, source
 from eqsat_fx.rewrites.term import Matmul, Term, Work
 
 CostModel = Callable[[Term], float]
+SUMMED_AWAY = "larger than its operands, and read by reductions alone"
 
 
 @dataclass(frozen=True)
 class Machine:
     """Rates of one kind of device. Only their ratios matter to extraction."""
 
-    flops: dict[int, float]
-    """Of a large matmul, by the bytes in an element."""
+    flops: dict[torch.dtype, float]
+    """Of a large matmul."""
     half_rate_at: tuple[int, int]
     """The outer and the summed size at which a matmul runs at half that rate."""
     operations: float
@@ -35,7 +38,7 @@ class Machine:
         outer, summed = self.half_rate_at
         padded = shape.m * shape.n * shape.k
         padded += outer * shape.k * (shape.m + shape.n) // 2 + summed * shape.m * shape.n
-        rate = self.flops.get(dtype.itemsize, self.flops[4]) * shape.rate
+        rate = self.flops.get(dtype, self.flops[torch.float32]) * shape.rate
         return shape.batch * (2 * padded / rate + self.batch_item)
 
     def traffic_seconds(self, size: float) -> float:
@@ -52,8 +55,25 @@ class Machine:
         return busy + work.loops * self.loop + work.calls * self.call
 
 
+def cpu_flops(capabilities: Mapping[str, Any]) -> dict[torch.dtype, float]:
+    """The rates of matmuls on a core with these instructions, named as `torch.cpu` names them."""
+
+    def first(**shares: float) -> float:
+        # With none of them torch multiplies in a plain loop, at 1% to 7% of float32's rate.
+        return next((share for name, share in shares.items() if capabilities.get(name)), 0.03)
+
+    shares = {
+        torch.float64: 0.5,
+        torch.float32: 1,
+        torch.float16: first(amx_fp16=4, avx512_fp16=1, fp16_arith=1, avx_ne_convert=0.5),
+        # AVX-512 alone has oneDNN widen each element as it goes.
+        torch.bfloat16: first(amx_bf16=4, avx512_bf16=1, bf16=1, avx_ne_convert=0.5, avx512_bw=0.2),
+    }
+    return {dtype: 8.4e10 * share for dtype, share in shares.items()}
+
+
 CPU = Machine(
-    flops={2: 4e10, 4: 8.4e10, 8: 4.2e10},
+    flops=cpu_flops(torch.cpu.get_capabilities()),
     half_rate_at=(12, 6),
     operations=2.5e10,
     cache_bandwidth=5e10,
@@ -65,10 +85,10 @@ CPU = Machine(
     batch_item=1.5e-7,
     overlaps=False,
 )
-"""One AVX2 core."""
+"""One AVX2 core, with this processor's instructions for half precision."""
 
 GPU = Machine(
-    flops={2: 6e14, 4: 5e13, 8: 4e13},
+    flops={torch.float16: 6e14, torch.bfloat16: 6e14, torch.float32: 5e13, torch.float64: 4e13},
     half_rate_at=(64, 32),
     operations=2e13,
     cache_bandwidth=5e12,
@@ -89,7 +109,22 @@ def machine(device: torch.device) -> Machine:
 
 def analytic(term: Term) -> float:
     dtype = (term.operands[0] if term.op.library else term).dtype or torch.float32
-    return machine(term.device).seconds(term.op.work(term), dtype)
+    work = term.op.work(term)
+    if term.op.fusible and SUMMED_AWAY in term.eclass.marks:
+        work = replace(work, written=0)
+    return machine(term.device).seconds(work, dtype)
+
+
+def mark_summed_away(readers_first: Iterable[Term]) -> None:
+    """Finds the outer products that Inductor never writes, for no term knows its own readers."""
+    stored: set[Term] = set()
+    for term in readers_first:
+        is_inlined = term.op.fusible or isinstance(term.op, View)
+        if not (term.op.reduces or (is_inlined and term.eclass not in stored)):
+            stored.update(term.operands)
+        elif term.op.fusible and len(term.operands) > 1:
+            is_outer = all(source(x).numel != term.numel for x in term.operands)
+            term.eclass.marks += (SUMMED_AWAY,) * is_outer
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Arithmetic on sizes that may be symbolic. Every answer holds for all values of the symbols."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
@@ -14,6 +16,8 @@ from eqsat_fx.rewrites import setting
 Size: TypeAlias = Any
 """An `int`, or an expanded sympy expression, so that `==` means equal for all sizes."""
 Shape: TypeAlias = tuple[Size, ...]
+
+_SUPPOSED: ContextVar[Callable[[Size], int] | None] = ContextVar("eqsat_fx_sizes", default=None)
 
 
 def normal(size: Size) -> Size:
@@ -50,9 +54,28 @@ def at_most(a: Size, b: Size) -> bool:
 
 
 def hint(size: Size) -> int:
-    """The size in the example inputs. It may steer cost, never legality."""
+    """The size in the example inputs, or as supposed. It may steer cost, never legality."""
     if type(size) is int:
         return size
+    return (_SUPPOSED.get() or _in_example)(size)
+
+
+@contextmanager
+def supposing(sizes: Callable[[Size], int]) -> Iterator[None]:
+    """Has `hint` answer by `sizes`, so that terms are priced for other inputs."""
+    token = _SUPPOSED.set(sizes)
+    try:
+        yield
+    finally:
+        _SUPPOSED.reset(token)
+
+
+def symbols_in(sizes: Iterable[Size]) -> list[sympy.Symbol]:
+    found = {s for size in set(sizes) if type(size) is not int for s in size.free_symbols}
+    return sorted(found, key=str)
+
+
+def _in_example(size: sympy.Expr) -> int:
     shape_env = setting.current().shape_env
     assert shape_env is not None
     return int(size.xreplace(shape_env.backed_var_to_val))
@@ -65,7 +88,7 @@ def runtime(size: Size) -> Any:
         return size
     shape_env = setting.current().shape_env
     assert shape_env is not None
-    return shape_env.create_symintnode(size, hint=hint(size))
+    return shape_env.create_symintnode(size, hint=_in_example(size))
 
 
 @lru_cache(maxsize=8192)

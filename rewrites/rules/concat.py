@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 import torch
@@ -17,6 +17,21 @@ from eqsat_fx.rewrites.term import Term
 
 rule = Family("concat", phase="normalise", exact=True)
 Matches = Sequence[tuple[Term, ...]]
+FEW = 8
+"""So many pieces may be listed again for each link of a chain, or for each slice of a concat."""
+_TAKEN_IN = "a long concat lists its pieces"
+_DEPTHS = [f"a slice that has passed {n} concats" for n in (1, 2, 3)]
+
+
+def mark_pieces(terms: Iterable[Term]) -> None:
+    """Tells the links of a chain of concats from its end."""
+    for term in (term for term in terms if isinstance(term.op, Concat)):
+        for x in term.operands:
+            x.marks += tuple({_piece_of(term)}.difference(x.marks))
+
+
+def _piece_of(whole: Term) -> str:
+    return f"a piece of a concat of {whole.op.rows} rows"
 
 
 @rule(
@@ -58,14 +73,25 @@ def slice_of_concat(matches: Matches) -> Equalities:
     pieces, rows = whole.operands, whole.op.rows
     edges = [normal(edge) for edge in accumulate(whole.op.widths(pieces), initial=0)]
     hints = [hint(edge) for edge in edges]
+    # Slices that overlap, such as all the prefixes, would list the square of the pieces' number.
+    spare = 4 * len(pieces)
     for part in (part for part, _ in matches if part.op.rows == rows):
         start, stop = part.op.start, part.op.stop
         first, last = bisect_right(hints, hint(start)) - 1, bisect_left(hints, hint(stop))
         proofs = (edges[first], start), (start + 1, edges[first + 1]), (edges[last - 1] + 1, stop)
+        extra = max(last - first - FEW, 0)
+        # In a chain of concats, each link's slice would otherwise visit all the earlier links.
+        depth = sum(mark in part.eclass.marks for mark in _DEPTHS)
+        if extra > spare or depth == len(_DEPTHS):
+            continue
         if all(at_most(*pair) for pair in (*proofs, (stop, edges[last]))):
+            spare -= extra
             cuts = [start, *edges[first + 1 : last], stop]
             spans = zip(pieces[first:last], edges[first:], cuts, cuts[1:], strict=False)
-            yield part, concat([columns(x, rows, a - at, b - at) for x, at, a, b in spans], rows)
+            cut = [columns(x, rows, a - at, b - at) for x, at, a, b in spans]
+            for x in (x for x in cut if x.number < 0):
+                x.marks = tuple(_DEPTHS[: depth + 1])
+            yield part, concat(cut, rows)
 
 
 @rule(
@@ -79,10 +105,15 @@ def concat_of_concat(matches: Matches) -> Term:
     require(whole.definition is whole, "it is itself a regrouping")
     pieces: list[Term] = []
     pending = whole.operands[::-1]
+    # Flattening every link of a chain would list a number of pieces that grows with its square.
+    is_link = _piece_of(whole) in whole.eclass.marks
     while pending and len(pieces) + len(pending) <= 4096:
+        is_long = len(pieces) + len(pending) > FEW
+        require(not (is_link and is_long), "a later concat takes it in")
         piece = pending.pop()
-        if piece.definition.op == whole.op:
+        if piece.definition.op == whole.op and not (is_long and _TAKEN_IN in piece.marks):
             pending += piece.definition.operands[::-1]
+            piece.marks += (_TAKEN_IN,) * is_long
         else:
             pieces.append(piece)
     return concat(pieces + pending[::-1], whole.op.rows)
@@ -102,7 +133,8 @@ def join_slices(matches: Matches) -> Term:
     rows, pieces, joined = whole.op.rows, whole.operands, []
     i = 0
     while i < len(pieces):
-        runs = [list(_run(first, pieces[i + 1 :], slices, rows)) for first in slices[pieces[i]]]
+        later = range(i + 1, len(pieces))
+        runs = [list(_run(x, (pieces[j] for j in later), slices, rows)) for x in slices[pieces[i]]]
         run = max(runs, key=len, default=[])
         joined.append(_joined(run, rows) if len(run) > 1 else pieces[i])
         i += max(len(run), 1)
@@ -111,7 +143,7 @@ def join_slices(matches: Matches) -> Term:
 
 
 def _run(
-    last: Term, later: Sequence[Term], slices: dict[Term, list[Term]], rows: Size
+    last: Term, later: Iterable[Term], slices: dict[Term, list[Term]], rows: Size
 ) -> Iterator[Term]:
     yield last
     for piece in later:

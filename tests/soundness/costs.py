@@ -33,5 +33,8 @@ def random_costs(seed, favoured=None):
         ]
         return replace(priced, graph=CostGraph(nodes, priced.graph.roots))
 
-    with mock.patch.object(engine, "price", repriced):
+    def unchecked(choice, *_):
+        return choice
+
+    with mock.patch.multiple(engine, price=repriced, never_much_worse=unchecked):
         yield egraphs
