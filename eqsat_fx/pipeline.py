@@ -1,4 +1,4 @@
-"""One graph through the engine: encode, saturate, extract, rebuild."""
+"""One graph through the engine: encode, saturate, extract, rebuild, check."""
 
 import gc
 import warnings
@@ -8,20 +8,40 @@ from dataclasses import replace
 
 from torch import fx
 
+from eqsat_fx import internals
+from eqsat_fx.checks.rewrites import Fault, check
 from eqsat_fx.engine import Engine, Job
 from eqsat_fx.options import Options
+from eqsat_fx.provenance import Comparison
 from eqsat_fx.regions import UnknownModeError
 from eqsat_fx.report import Report, Totals
+from eqsat_fx.user_trials import FalseRuleError
+from eqsat_fx.warning import OptimizationWarning
 
 MAX_GRAPH_NODES = 200_000
 """A larger graph is declined. The joint graph of a 100-layer transformer has about 25,000."""
-
-
-class OptimizationWarning(UserWarning):
-    """A graph was left as it was, because optimizing it failed."""
+MAX_WRONG_RULES = 4
+"""With more, the fault is likely to lie elsewhere, and the graph is left as it is."""
 
 
 def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
+    """Starts over without any rule that fails its check."""
+    left_out: list[str] = []
+    while isinstance(result := _once(job, options), Fault):
+        rule = result.rule
+        if (options.strict and result.is_certain) or not rule or len(left_out) == MAX_WRONG_RULES:
+            with internals.real_tensors():
+                raise FalseRuleError(result.message, result.operands)
+        message = f"eqsat goes on without a rule, as {result.message}"
+        warnings.warn(message, OptimizationWarning, stacklevel=3)
+        left_out.append(rule)
+        options = replace(options, rules=[x for x in options.selected() if x.name != rule])
+    graph, report = result
+    checks = report.checks and replace(report.checks, left_out=tuple(left_out))
+    return graph, replace(report, checks=checks)
+
+
+def _once(job: Job, options: Options) -> tuple[fx.Graph, Report] | Fault:
     with without_collections(), closing(Engine(job, options)) as engine:
         with engine.active("encode"):
             engine.encode()
@@ -33,7 +53,17 @@ def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
         with engine.active("rebuild"):
             graph = engine.rebuild(choice)
         with engine.active("report"):
-            return graph, engine.report(choice, graph)
+            report = engine.report(choice, graph)
+        if not options.check:
+            return graph, report
+        with engine.active("check"):
+            comparison = Comparison(engine.egraph, engine.encoded, choice, engine.emitted, graph)
+            found = check(engine, comparison, report.rewrites)
+        if isinstance(found, Fault):
+            return found
+        return graph, replace(
+            report, checks=found, seconds={**report.seconds, "check": engine.seconds["check"]}
+        )
 
 
 @contextmanager

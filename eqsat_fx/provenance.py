@@ -1,10 +1,11 @@
 """Compares the rebuilt graph with the program: what changed, by which rules, and what it saves."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from torch import fx
+from torch import Tensor, fx
 
 from eqsat_fx.choose import Choice
 from eqsat_fx.describing import lines, module_path, source_line
@@ -27,13 +28,16 @@ _BUILT_IN = frozenset(RULES)
 
 
 @dataclass
-class _Change:
+class Change:
     """An e-class that the rebuilt graph gets another way, and all that only served to get it."""
 
     node: fx.Node
     old: list[fx.Node]
     new: list[Term]
-    emitted: list[fx.Node]
+    depth: int
+    emitted: list[fx.Node] = field(default_factory=list)
+    pairs: list[tuple[fx.Node, fx.Node]] = field(default_factory=list)
+    """Tensors of the program, each with the node that holds it now. The first is `node`."""
 
 
 class Comparison:
@@ -60,11 +64,8 @@ class Comparison:
         self.fresh = {x for x in rebuilt.nodes if x not in copied and x.op.startswith("call")}
 
     def rewrites(self) -> list[Rewrite]:
-        changes, costs, terms = self._changes(), self.choice.costs, self.encoded.terms
+        changes, costs, terms = self.changes, self.choice.costs, self.encoded.terms
         sharing = Counter[object](x for change in changes for x in (*change.old, *change.new))
-        proofs = defaultdict(list)
-        for term, step in self.egraph.identities:
-            proofs[self.egraph.origins[term.number]].append(step)
         found, told = [], set[fx.Node]()
         for change in changes:
             removed, added = (
@@ -75,11 +76,9 @@ class Comparison:
                 continue
             saving = sum(costs[terms[x]] / sharing[x] for x in change.old)
             saving -= sum(costs[x] / sharing[x] for x in change.new)
-            made = [self.egraph.steps[x.number] for x in change.new]
-            # A proof about a node that went is the cause only if no new term is.
-            steps = list(filter(None, made)) or [s for x in change.old for s in proofs[x]]
             names = (tuple(x.name for x in nodes) for nodes in (removed, added))
-            node, rules = change.node, self._rules(steps)
+            node = change.node
+            rules = tuple(dict.fromkeys(rule.name for rule in self.rules(change))) or (SHARED,)
             found.append(Rewrite(node.name, rules, saving, next(names), next(names), *_place(node)))
         return found
 
@@ -104,7 +103,8 @@ class Comparison:
             lines(self.rebuilt, lambda node: node.name in added),
         )
 
-    def _changes(self) -> list[_Change]:
+    @cached_property
+    def changes(self) -> list[Change]:
         chosen, terms = self.choice.chosen, self.encoded.terms
         members: dict[Term, list[fx.Node]] = defaultdict(list)
         for node in self.encoded.graph.nodes:
@@ -120,7 +120,7 @@ class Comparison:
                 [] if isinstance(chosen[eclass].op, Verbatim) else [chosen[eclass]],
                 lambda x: [chosen[y] for y in x.operands if y not in ends],
             )
-            changes.append(_Change(nodes[0], old, new, []))
+            changes.append(Change(nodes[0], old, new, eclass.facts.depth))
         self._attribute(changes, heads)
         return changes
 
@@ -133,15 +133,18 @@ class Comparison:
             return term.operands[0] not in self.choice.written
         return not isinstance(term.op, Verbatim) and not all(map(self._is_view, nodes))
 
-    def _attribute(self, changes: list[_Change], heads: Mapping[Term, list[fx.Node]]) -> None:
+    def _attribute(self, changes: list[Change], heads: Mapping[Term, list[fx.Node]]) -> None:
         """Gives each new node to the first change that needs it."""
-        left = set(self.fresh)
+        left, present = set(self.fresh), set(self.rebuilt.nodes)
         for change, (eclass, nodes) in zip(changes, heads.items(), strict=True):
-            results = [self.values[eclass].node]
+            held = [(change.node, self.values[eclass].node)]
             for node in nodes:
                 for user in (x for x in node.users if x in self.copies):
                     pairs = zip(_arguments(user), _arguments(self.copies[user]), strict=True)
-                    results += [new for old, new in pairs if old is node]
+                    held += [(old, new) for old, new in pairs if old is node]
+            results = [new for _, new in held]
+            if isinstance(value_of(change.node), Tensor):
+                change.pairs = [x for x in dict.fromkeys(held) if x[1] in present]
             change.emitted = reached(
                 [x for x in results if isinstance(x, fx.Node) and x in left],
                 lambda x: [y for y in x.all_input_nodes if y in left],
@@ -160,11 +163,21 @@ class Comparison:
             return False
         return len(new) >= len(old) and sum(map(_allocates, new)) >= sum(map(_allocates, old))
 
-    def _rules(self, last: Iterable[Step]) -> tuple[str, ...]:
+    @cached_property
+    def _proofs(self) -> dict[fx.Node, list[Step]]:
+        proofs = defaultdict(list)
+        for term, step in self.egraph.identities:
+            proofs[self.egraph.origins[term.number]].append(step)
+        return proofs
+
+    def rules(self, change: Change) -> list[Rule]:
+        """The rules that led to it, the decisive one first."""
         made_by = self.egraph.steps
+        last = list(filter(None, (made_by[x.number] for x in change.new)))
+        # A proof about a node that went is the cause only if no new term is.
+        last = last or [step for x in change.old for step in self._proofs[x]]
         steps = reached(last, lambda step: filter(None, (made_by[x.number] for x in step.matched)))
-        rules = sorted(dict.fromkeys(step.rule for step in steps), key=_weight)
-        return tuple(dict.fromkeys(rule.name for rule in rules)) or (SHARED,)
+        return sorted(dict.fromkeys(step.rule for step in steps), key=_weight)
 
 
 def _weight(rule: Rule) -> tuple[bool, bool, bool, int]:

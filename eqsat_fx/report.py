@@ -67,6 +67,28 @@ class Unfused:
     module: str
 
 
+@dataclass(frozen=True, slots=True)
+class Checks:
+    """How many of the rewrites were run on random operands, and agreed with the program."""
+
+    checked: int = 0
+    shrunk: int = 0
+    """Those of `checked` that were run at other sizes than the example's only."""
+    unchecked: Mapping[str, int] = field(default_factory=dict)
+    """The others, by the reason."""
+    steps: int = 0
+    """The work that it took."""
+    left_out: tuple[str, ...] = ()
+    """Rules that gave a wrong result. The graph was optimized again without them."""
+
+    def __str__(self) -> str:
+        total = self.checked + sum(self.unchecked.values())
+        parts = [f"checked {self.checked} of {total} rewrites"]
+        parts[0] += f" ({self.shrunk} at reduced sizes)" if self.shrunk else ""
+        parts += [f"{count} not, as {reason}" for reason, count in self.unchecked.items()]
+        return "; ".join([*parts, *(f"left out {name}, which is wrong" for name in self.left_out)])
+
+
 class Line(NamedTuple):
     """One node of a graph."""
 
@@ -101,6 +123,8 @@ class Report:
     """Inductor's cache served the compile, so the optimizer did not run."""
     graphs: tuple[Sequence[Line], Sequence[Line]] | None = None
     """Before and after. The backend's reports, of which many are kept, go without."""
+    checks: Checks | None = None
+    """None with `check=False`, and where the optimizer gave no graph."""
 
     def alike(self) -> list[list[Rewrite]]:
         """The rewrites by rule and source line, the greatest saving first.
@@ -127,6 +151,7 @@ class Report:
             "after": asdict(self.after),
             "unfused": [asdict(x) for x in self.unfused],
             "iterations": [x._asdict() for x in self.iterations],
+            "checks": self.checks and asdict(self.checks),
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -158,6 +183,8 @@ class Report:
             lines.append(f"  and {rest} more")
         for first, *others in self.unfused_alike():
             lines.append(f"  {1 + len(others)} x not fused: {first.reason}{_at(first.source)}")
+        if self.checks and (self.rewrites or self.checks.left_out):
+            lines.append(f"  {self.checks}")
         return "\n".join(lines)
 
 

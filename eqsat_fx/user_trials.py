@@ -83,7 +83,7 @@ class Trials:
         if type_name(found) != type_name(expected) or found.device != expected.device:
             kinds = type_name(expected), type_name(found) or type(found).__name__
             raise self._false("the pattern gives {} and the replacement {}".format(*kinds), inputs)
-        if wrong := _mismatches(expected, found).nonzero().tolist():
+        if wrong := mismatches(expected, found).nonzero().tolist():
             values = (x[tuple(wrong[0])].item() for x in (expected, found))
             sides = "the pattern gives {:.6g} and the replacement {:.6g}".format(*values)
             raise self._false(f"at {wrong[0]}, {sides}", inputs)
@@ -101,7 +101,7 @@ class Trials:
             got = torch.autograd.grad(found, floats, seed, materialize_grads=True)
         except RuntimeError:
             return "missing"
-        agree = not any(_mismatches(a, b).any() for a, b in zip(wanted, got, strict=True))
+        agree = not any(mismatches(a, b).any() for a, b in zip(wanted, got, strict=True))
         return "equal" if agree else "different"
 
     def _false(self, what: str, inputs: list[torch.Tensor]) -> FalseRuleError:
@@ -126,11 +126,11 @@ def _resized(dims: Sequence[Axes]) -> Iterator[list[list[int]]]:
         ]
 
 
-def _mismatches(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+def mismatches(expected: torch.Tensor, found: torch.Tensor, tolerance: float = 0) -> torch.Tensor:
     """Where the pattern overflows or is undefined, the replacement may give anything."""
     if not expected.is_floating_point():
         return expected != found
-    finite, tolerance = expected.isfinite(), TOLERANCE[max(expected.dtype.itemsize, 2)]
+    finite, tolerance = expected.isfinite(), tolerance or TOLERANCE[max(expected.dtype.itemsize, 2)]
     expected, found = expected.detach().double(), found.detach().double()
     typical = expected[finite].abs().mean().clamp(max=1e3).nan_to_num().item()
     floor = max(tolerance * typical, tolerance / 100)

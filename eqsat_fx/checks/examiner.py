@@ -1,0 +1,186 @@
+"""Decides whether two sides agree, for as little work as will settle it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import sympy
+from torch import fx
+
+from eqsat_fx.checks import work
+from eqsat_fx.checks.program import NewSideError, Program, traced
+from eqsat_fx.checks.shrinking import shrunk
+from eqsat_fx.checks.sides import Cutter, Pair, Sides
+from eqsat_fx.checks.sizes import Sizes, UncheckableError, assignments
+from eqsat_fx.checks.trial import Difference, difference
+from eqsat_fx.engine import Engine
+from eqsat_fx.tracing import TRACING_ERRORS
+from eqsat_fx.values import SYMBOLIC, tensors_in, value_of
+
+BUDGET, BUDGET_PER_NODE = 400_000_000, 200_000
+"""The steps that the checks of one graph may take."""
+USUAL = 10_000_000
+"""A program that takes more steps is shrunk."""
+SUSPECT, CONFIRMING = 1_000_000_000, 10_000_000_000
+"""Once the sides have differed, the steps of a shrunk run and of one at full size."""
+MOST_ELEMENTS = 100_000_000
+"""What a run at full size may hold."""
+
+_AGREED: dict[bytes, tuple[bool, int]] = {}
+"""Sides that agreed in this process: whether they were shrunk, and the steps that it took."""
+_MOST_REMEMBERED = 10_000
+
+
+class Verdict(NamedTuple):
+    unchecked: str | None = None
+    """Why there is no verdict."""
+    is_shrunk: bool = False
+    """It was reached at reduced sizes only."""
+    difference: Difference | None = None
+    sizes: Sizes | None = None
+    """At which the sides differ."""
+
+
+@dataclass
+class Examiner:
+    """Use it inside `with thread:`. That thread is free of the caller's modes and hooks."""
+
+    engine: Engine
+    thread: ThreadPoolExecutor
+
+    def __post_init__(self) -> None:
+        graph = self.engine.encoded.graph
+        self.cutter = Cutter(self.engine.encoded)
+        self.sizes = assignments(self.engine.fake_mode.shape_env, _symbols(graph))
+        self.budget, self.spent = BUDGET + BUDGET_PER_NODE * len(graph.nodes), 0
+        self.verdicts: dict[bytes, Verdict] = {}
+
+    def verdict(self, pairs: Sequence[Pair], anchors: Mapping[fx.Node, fx.Node]) -> Verdict:
+        return self.thread.submit(self._at_all_sizes, pairs, anchors).result()
+
+    def differs(
+        self, pairs: Sequence[Pair], anchors: Mapping[fx.Node, fx.Node], sizes: Sizes
+    ) -> bool:
+        """Outside the budget, for blaming a rule."""
+        self.spent, near = 0, self.cutter.cut(pairs, anchors)
+        verdict = self.thread.submit(self._settled, near, anchors, sizes, False).result()
+        return verdict.difference is not None
+
+    def _at_all_sizes(self, pairs: Sequence[Pair], anchors: Mapping[fx.Node, fx.Node]) -> Verdict:
+        if self.spent > 2 * self.budget:
+            return Verdict(_SPENT)
+        near, verdicts = self.cutter.cut(pairs, anchors), []
+        self.spent += work.CUT * len(near)
+        for sizes in self.sizes:
+            try:
+                verdicts.append(self._remembered(near, anchors, sizes))
+            except UncheckableError as reason:
+                verdicts.append(Verdict(str(reason)))
+            if verdicts[-1].difference:
+                return verdicts[-1]._replace(sizes=sizes)
+        if not verdicts[0].unchecked:
+            return next((x for x in verdicts if x.unchecked == _SPENT), verdicts[0])
+        return verdicts[0] if all(x.unchecked for x in verdicts) else Verdict(is_shrunk=True)
+
+    def _remembered(self, near: Sides, anchors: Mapping[fx.Node, fx.Node], sizes: Sizes) -> Verdict:
+        mode = self.engine.job.stage == "forward", self.engine.regions.autocast
+        key = near.digest(sizes) + repr(mode).encode()
+        if key in self.verdicts:
+            return self.verdicts[key]
+        if self.spent > self.budget:
+            return Verdict(_SPENT)
+        if key in _AGREED:
+            # It is charged all the same, so that what gets checked does not depend on history.
+            is_shrunk, steps = _AGREED[key]
+            self.spent += steps
+            verdict = Verdict(is_shrunk=is_shrunk)
+        else:
+            before, self.escalated = self.spent, False
+            verdict = self._settled(near, anchors, sizes)
+            if not (verdict.unchecked or self.escalated) and len(_AGREED) < _MOST_REMEMBERED:
+                _AGREED[key] = verdict.is_shrunk, self.spent - before
+        self.verdicts[key] = verdict
+        return verdict
+
+    def _settled(
+        self, near: Sides, anchors: Mapping[fx.Node, fx.Node], sizes: Sizes, confirm: bool = True
+    ) -> Verdict:
+        """Any agreement clears the sides. A difference stands once it has no other explanation."""
+        program = self._traced(near, sizes)
+        first = self._reduced(program)
+        if not (first.difference or first.unchecked):
+            return first
+        self.escalated = True
+        whole = self.cutter.cut(near.pairs, anchors, whole=True)
+        if first.difference and whole.operands != near.operands:
+            # The rule may have used how the operands are related, or what values they can take.
+            second = self._reduced(self._traced(whole, sizes))
+            if not second.difference:
+                return second
+        if not (first.difference and first.is_shrunk and confirm):
+            return first
+        assert isinstance(program, Program)
+        meter = work.Meter(program)
+        if meter.steps() > CONFIRMING or meter.elements() > MOST_ELEMENTS:
+            return first
+        last = self._tried(program, is_shrunk=False)
+        return first._replace(is_shrunk=False) if last.difference else last
+
+    def _traced(self, sides: Sides, sizes: Sizes) -> Program | Verdict:
+        engine = self.engine
+        self.spent += work.TRACE * len(sides)
+        try:
+            return traced(sides, sizes, engine.regions.autocast, engine.job.stage == "forward")
+        except NewSideError as error:
+            return Verdict(difference=Difference(str(error), error.program))
+        except UncheckableError as reason:
+            return Verdict(str(reason))
+        except TRACING_ERRORS:
+            return Verdict("it cannot be traced apart from its graph")
+
+    def _reduced(self, program: Program | Verdict) -> Verdict:
+        """Runs it as it is if it is small, and otherwise shrunk: boldly, then with caution."""
+        if isinstance(program, Verdict):
+            return program
+        steps = work.Meter(program).steps()
+        if steps <= USUAL:
+            return self._tried(program, is_shrunk=False)
+        verdict, most = Verdict(_LARGE), max((self.budget - self.spent) // 2, USUAL)
+        for cautious in (False, True):
+            smaller = shrunk(program, USUAL, cautious=cautious)
+            if smaller and work.Meter(smaller).steps() <= min(most, steps // 2):
+                verdict = self._tried(smaller, is_shrunk=True)
+                if not verdict.unchecked and (cautious or not verdict.difference):
+                    return verdict
+                most = SUSPECT if verdict.difference else most
+            self.escalated = True
+        return self._tried(program, is_shrunk=False) if steps <= most else Verdict(_LARGE)
+
+    def _tried(self, program: Program, *, is_shrunk: bool) -> Verdict:
+        meter = work.Meter(program)
+        steps = meter.fixed + meter.steps()
+
+        def charge() -> None:
+            self.spent += steps
+
+        try:
+            found = difference(program, charge)
+        except UncheckableError as reason:
+            return Verdict(str(reason))
+        if found and is_shrunk and not found.operands:
+            return Verdict(_LARGE)  # the new side does not run, which shrinking may have caused
+        return Verdict(None, is_shrunk, found)
+
+
+_SPENT, _LARGE = "the budget of work was spent", "it is too large, and cannot be shrunk"
+
+
+def _symbols(graph: fx.Graph) -> Iterator[sympy.Symbol]:
+    for node in graph.find_nodes(op="placeholder"):
+        value = value_of(node)
+        sizes: Iterable[object] = chain([value], *(x.shape for x in tensors_in(value)))
+        for size in sizes:
+            if isinstance(size, SYMBOLIC):
+                yield from size.node.expr.free_symbols

@@ -1,0 +1,213 @@
+"""Both sides of a rewrite as one list of ATen calls on fixed sizes, which can be run on a CPU."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from eqsat_fx import internals
+from eqsat_fx.checks.sides import Sides, is_number
+from eqsat_fx.checks.sizes import Sizes, UncheckableError
+from eqsat_fx.tracing import Recorded, Recorder
+from eqsat_fx.values import attribute, evaluate, is_plain, tensors_in, value_of
+
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+class Call(NamedTuple):
+    target: Any
+    args: Any
+    kwargs: Any
+    results: list[Value]
+
+    @property
+    def name(self) -> str:
+        return self.target.__name__.split(".")[0]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return values_in((self.args, self.kwargs))
+
+
+@dataclass(frozen=True)
+class Program:
+    operands: list[Value]
+    old: list[Call]
+    new: list[Call]
+    """These may read results of `old`."""
+    expected: list[Value]
+    found: list[Value]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [*self.old, *self.new]
+
+
+class NewSideError(Exception):
+    """The new side raises where the old one runs. `program` ends in the call that does."""
+
+    def __init__(self, what: str, program: Program | None = None) -> None:
+        super().__init__(what)
+        self.program = program
+
+
+def values_in(tree: Any) -> list[Value]:
+    found: list[Value] = []
+    fx.node.map_aggregate(tree, lambda x: found.append(x) if isinstance(x, Value) else None)
+    return found
+
+
+def traced(
+    sides: Sides, sizes: Sizes, autocast: Mapping[str, torch.dtype], differentiable: bool
+) -> Program:
+    """Runs the sides on fake tensors, on the devices that they are for."""
+    likes = [value_of(node) for node in sides.operands]
+    if not all(map(is_plain, likes)):
+        raise UncheckableError("an operand is no plain tensor")
+    side, failure = _Interpreter(sides, sizes), None
+    with internals.FakeTensorMode(allow_non_fake_inputs=True), _Branching() as recorder:
+        operands = [_stored(like, sizes, differentiable) for like in likes]
+        recorder.calls.clear()
+        held = side.held
+        for node, like, operand in zip(sides.operands, likes, operands, strict=True):
+            held[node] = _unpermuted(operand, _order(like, sizes))
+            if held[node].shape != sizes.all(like.shape):
+                held[node] = held[node].expand(sizes.all(like.shape))
+        with internals.autocast_as(autocast):
+            side.run(sides.old)
+        side.run(sides.reference)
+        expected, count = [held[old] for old, _ in sides.pairs], len(recorder.calls)
+        try:
+            side.run(sides.new)
+            found = [side.shaped(held[new], held[old].shape) for old, new in sides.pairs]
+        except (RuntimeError, IndexError) as error:
+            found, failure = expected, f"raises {error!r}"
+
+    known = {id(x): Value(tuple(x.shape), x.dtype, x.requires_grad) for x in operands}
+    inputs = list(known.values())
+    old = _calls(recorder.calls[:count], known)
+    wanted = [known[id(x)] for x in expected]
+    new = _calls(recorder.calls[count:], known)
+    if failure is None:
+        return _without_idle(Program(inputs, old, new, wanted, [known[id(x)] for x in found]))
+    if not isinstance(side.last.target, internals.OpOverload):
+        raise NewSideError(failure)
+    last = _call(side.last, known)
+    raise NewSideError(failure, Program(inputs, old, [*new, last], wanted, wanted))
+
+
+class _Interpreter:
+    def __init__(self, sides: Sides, sizes: Sizes) -> None:
+        self.anchors, self.sizes = sides.anchors, sizes
+        self.held: dict[fx.Node, Any] = {}
+        self.last = Recorded(None, (), {}, None)
+        """The call that was begun last."""
+
+    def run(self, nodes: Sequence[fx.Node]) -> None:
+        for node in nodes:
+            if node in self.anchors:
+                self.held[node] = self._laid_out(self.held[self.anchors[node]], value_of(node))
+            elif node.op == "get_attr":
+                self.held[node] = attribute(node)
+            else:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), self._given)
+                self.last = Recorded(node.target, args, kwargs, None)
+                is_view = node.target in _RESHAPES
+                self.held[node] = self.shaped(*args) if is_view else evaluate(node, args, kwargs)
+
+    def shaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        self.last = Recorded(aten.reshape.default, (x, shape), {}, None)
+        return x if x.shape == tuple(shape) else x.reshape(shape)
+
+    def _given(self, node: fx.Node) -> Any:
+        return self.sizes(value_of(node)) if is_number(node) else self.held[node]
+
+    def _laid_out(self, x: Any, like: Any) -> Any:
+        """The new side was made for the strides of `like`, and a raw kernel may rely on them."""
+        if not isinstance(like, Tensor):
+            return x
+        x, order = self.shaped(x, self.sizes.all(like.shape)), _order(like, self.sizes)
+        if x.stride() == self.sizes.all(like.stride()):
+            return x
+        return _unpermuted((x if order == sorted(order) else x.permute(order)).contiguous(), order)
+
+
+class _Branching(Recorder):
+    """Follows the branch that the sizes pick."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.higher_order.cond:
+            predicate, if_true, if_false, operands = args
+            with self:
+                return (if_true if predicate else if_false)(*operands)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _order(like: Tensor, sizes: Sizes) -> list[int]:
+    """The dimensions from the outermost in memory. One that is broadcast counts as such."""
+    strides = sizes.all(like.stride())
+    if all(a >= b > 0 for a, b in zip(strides, (*strides[1:], 1), strict=False)):
+        return list(range(like.dim()))
+    return sorted(range(like.dim()), key=lambda dim: -(strides[dim] or math.inf))
+
+
+def _unpermuted(x: Tensor, order: list[int]) -> Tensor:
+    return x if order == sorted(order) else x.permute([order.index(i) for i in sorted(order)])
+
+
+def _stored(like: Tensor, sizes: Sizes, differentiable: bool) -> Tensor:
+    shape, strides = sizes.all(like.shape), sizes.all(like.stride())
+    dims = [shape[dim] if strides[dim] else min(shape[dim], 1) for dim in _order(like, sizes)]
+    needs_gradient = differentiable and like.requires_grad
+    return torch.empty(dims, dtype=like.dtype, device=like.device, requires_grad=needs_gradient)
+
+
+def _calls(recorded: Sequence[Recorded], known: dict[int, Value]) -> list[Call]:
+    return [_call(call, known) for call in recorded if tensors_in(call.result)]
+
+
+def _call(recorded: Recorded, known: dict[int, Value]) -> Call:
+    """`known` has the value of each tensor so far, by its `id`, and gets those of the results."""
+
+    def argument(x: Any) -> Any:
+        if isinstance(x, Tensor) and id(x) in known:
+            return known[id(x)]
+        if isinstance(x, internals.FakeTensor):
+            raise UncheckableError("it reads a tensor from outside the graph")
+        return x.to(CPU) if isinstance(x, Tensor) else CPU if isinstance(x, torch.device) else x
+
+    target, args, kwargs, result = recorded
+    args, kwargs = fx.node.map_aggregate((args, kwargs), argument)  # type: ignore[misc]
+    results = [Value(tuple(x.shape), x.dtype) for x in tensors_in(result)]
+    known.update(zip(map(id, tensors_in(result)), results, strict=True))
+    return Call(aten.reshape.default if target in _RESHAPES else target, args, kwargs, results)
+
+
+def _without_idle(program: Program) -> Program:
+    """Leaves out what no result depends on, such as autograd's own bookkeeping."""
+    wanted = {*program.expected, *program.found}
+
+    def kept(calls: list[Call]) -> Iterator[Call]:
+        for call in reversed(calls):
+            if call.name.endswith("_") or not wanted.isdisjoint(call.results):
+                wanted.update(call.inputs)
+                yield call
+
+    new, old = (list(kept(calls))[::-1] for calls in (program.new, program.old))
+    return Program(program.operands, old, new, program.expected, program.found)

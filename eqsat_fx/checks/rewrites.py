@@ -1,0 +1,126 @@
+"""Checks the rewrites of one rebuilt graph."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, fx
+
+from eqsat_fx.checks.blame import false_rule
+from eqsat_fx.checks.examiner import Examiner, Verdict
+from eqsat_fx.checks.listing import listing
+from eqsat_fx.checks.sides import Sides, is_number
+from eqsat_fx.describing import source_line
+from eqsat_fx.engine import Engine
+from eqsat_fx.provenance import Change, Comparison
+from eqsat_fx.report import Checks, Rewrite
+from eqsat_fx.values import value_of
+from eqsat_fx.walk import reached
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A rewrite whose sides differ."""
+
+    rule: str | None
+    """None if no rule had a part in it."""
+    message: str
+    operands: Sequence[Tensor]
+    is_certain: bool
+    """False if it is too large to run, and differs at reduced sizes."""
+
+
+def check(engine: Engine, comparison: Comparison, rewrites: Sequence[Rewrite]) -> Checks | Fault:
+    changes = [change for change in comparison.changes if change.pairs]
+    if not changes:
+        return Checks(checked=len(rewrites))
+    savings = {rewrite.node: abs(rewrite.saving) for rewrite in rewrites}
+    copies = {new: old for old, new in comparison.copies.items()}
+    anchors = _results(changes) | copies
+    groups = _grouped(changes, anchors)
+    groups.sort(key=lambda group: -sum(savings.get(x.node.name, -1e-12) for x in group))
+    verdicts: dict[str, Verdict] = {}
+    with ThreadPoolExecutor(1) as thread:
+        examiner = Examiner(engine, thread)
+        for group in groups:
+            pairs = [pair for change in group for pair in change.pairs]
+            heads = {change.node for change in group}
+            own = {new for _, new in pairs if anchors.get(new) in heads and new not in copies}
+            hidden = {node: anchors.pop(node) for node in own}
+            verdict = examiner.verdict(pairs, anchors)
+            if verdict.difference:
+                return _fault(
+                    examiner, comparison, group, examiner.cutter.cut(pairs, anchors), verdict
+                )
+            anchors |= hidden
+            verdicts |= {change.node.name: verdict for change in group}
+    found = [verdicts.get(rewrite.node, Verdict("it gives no tensor")) for rewrite in rewrites]
+    checked = [x for x in found if not x.unchecked]
+    unchecked = Counter(x.unchecked for x in found if x.unchecked)
+    return Checks(len(checked), sum(x.is_shrunk for x in checked), dict(unchecked), examiner.spent)
+
+
+def _results(changes: Sequence[Change]) -> dict[fx.Node, fx.Node]:
+    """The nodes at which one rewrite ends, and the next may start from the program's own value.
+
+    A kernel's result is not among them: whatever reads it may read the kernel's others too.
+    """
+    results: dict[fx.Node, fx.Node] = {}
+    for change in changes:
+        _, new = change.pairs[0]
+        if not _is_one_of_several(new):
+            results.setdefault(new, change.node)
+    return results
+
+
+def _is_one_of_several(node: fx.Node) -> bool:
+    return node.target is operator.getitem and not isinstance(value_of(node.args[0]), Tensor)  # type: ignore[arg-type]
+
+
+def _grouped(changes: Sequence[Change], anchors: Mapping[fx.Node, fx.Node]) -> list[list[Change]]:
+    """Changes that share new nodes run as one, but not those of two layers that share a mask."""
+
+    def inner(node: fx.Node) -> Iterator[fx.Node]:
+        return (x for x in node.all_input_nodes if x not in anchors and not is_number(x))
+
+    groups: list[list[Change]] = []
+    holders: dict[tuple[fx.Node, int], list[Change]] = {}
+    for change in changes:
+        keys = [(x, change.depth) for x in reached(inner(change.pairs[0][1]), inner)]
+        group = next((holders[key] for key in keys if key in holders), [])
+        groups += [] if group else [group]
+        group.append(change)
+        holders |= dict.fromkeys(keys, group)
+    return groups
+
+
+def _fault(
+    examiner: Examiner,
+    comparison: Comparison,
+    group: Sequence[Change],
+    sides: Sides,
+    verdict: Verdict,
+) -> Fault:
+    difference = verdict.difference
+    assert difference is not None
+    assert verdict.sizes is not None
+    nodes = {node.name for node in (*sides.operands, *sides.old)}
+    # A false step further up can have made two operands one.
+    above = {x.name for x in reached(sides.old, lambda node: node.all_input_nodes)} - nodes
+    blame = partial(false_rule, examiner.engine, examiner.thread, sizes=verdict.sizes)
+    if rule := blame(nodes) or blame(above):
+        subject = f"the rule {rule}"
+    elif rule := next((x.name for change in group for x in comparison.rules(change)), None):
+        subject = f"the rule {rule}, or a step that it builds on,"
+    else:
+        subject = "rebuilding"
+    place = source_line(group[0].node) or f"the node {group[0].node.name}"
+    message = f"{subject} is wrong at {place}\nThe rewritten form {difference.what}."
+    if verdict.is_shrunk:
+        message += " That is at reduced sizes: the real ones are too large to confirm it."
+    if program := listing(difference):
+        message += f" This program shows it:\n\n{program}"
+    return Fault(rule, message, difference.operands, not verdict.is_shrunk)

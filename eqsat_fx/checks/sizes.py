@@ -1,0 +1,80 @@
+"""Values for symbolic sizes: the example's, and others that the guards allow."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sympy
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from eqsat_fx.values import SYMBOLIC
+
+_SMALL = (3, 5, 7, 11, 13, 17, 19, 23)
+_ROUND = (4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+"""For a size that a guard wants divisible."""
+
+
+class UncheckableError(Exception):
+    """A rewrite cannot be run. The message is the reason that the report gives."""
+
+
+class Sizes:
+    """One value for each symbol."""
+
+    def __init__(self, values: dict[sympy.Symbol, Any]) -> None:
+        self.values = values
+        self._known: dict[sympy.Expr, Any] = {}
+
+    def __call__(self, size: Any) -> Any:
+        if not isinstance(size, SYMBOLIC):
+            return size
+        expr = size.node.expr
+        if expr not in self._known:
+            self._known[expr] = sympy.sympify(expr.xreplace(self.values))
+        if self._known[expr].free_symbols:
+            raise UncheckableError("a size depends on data")
+        return size.node.pytype(self._known[expr])
+
+    def all(self, sizes: Iterable[Any]) -> tuple[int, ...]:
+        return tuple(map(self, sizes))
+
+
+def assignments(shape_env: ShapeEnv | None, symbols: Iterable[sympy.Symbol]) -> list[Sizes]:
+    """The example's sizes, then others in rising and in falling order, all unlike."""
+    if shape_env is None:
+        return [Sizes({})]
+    hints = dict(shape_env.backed_var_to_val)
+    free = sorted((x for x in set(symbols) if x in hints and x.is_integer), key=str)
+    conditions = _conditions(shape_env) if free else []
+    found = [hints]
+    for order, skipped in ((free, 0), (free[::-1], 1)):
+        values = dict(hints)
+        for symbol in order:
+            hint, allowed = int(hints[symbol]), shape_env.var_to_range[symbol]
+            taken = {hint, *(values[x] for x in free), *(x[symbol] for x in found)}
+            binding = [x for x in conditions if symbol in x.free_symbols]
+            for n in (*_SMALL[skipped:], *_ROUND, hint + 1, hint - 1, hint * 2, hint // 2):
+                tried = values | {symbol: sympy.Integer(n)}
+                if n not in taken and n > 1 and n in allowed and _hold(binding, tried):
+                    values = tried
+                    break
+        found += [values] * (values not in found)
+    return [Sizes(values) for values in found]
+
+
+def _conditions(shape_env: ShapeEnv) -> list[sympy.Basic]:
+    asserted = [x for group in shape_env.deferred_runtime_asserts.values() for x in group]
+    stated = [shape_env.replace(x.expr) for x in (*shape_env.guards, *asserted)]
+    # A symbol that was solved for keeps its range, which then binds those that replaced it.
+    for symbol, value in shape_env.replacements.items():
+        if value.free_symbols and symbol.is_integer:
+            allowed, value = shape_env.var_to_range[symbol], shape_env.replace(value)
+            stated += [value >= allowed.lower] if allowed.lower.is_Integer else []
+            stated += [value <= allowed.upper] if allowed.upper.is_Integer else []
+    return [x for x in stated if x.free_symbols <= shape_env.backed_var_to_val.keys()]
+
+
+def _hold(conditions: Sequence[sympy.Basic], values: dict[sympy.Symbol, Any]) -> bool:
+    try:
+        return all(bool(x.xreplace(values)) for x in conditions)
+    except ZeroDivisionError:
+        return False
