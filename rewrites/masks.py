@@ -154,7 +154,8 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     firm = where(given.keep, mask, -math.inf) if is_weak else mask
     is_rounded = _loses_digits(mask, mask_dtype(whole, mask))
     if healthy:
-        fits = not is_rounded or recipe.dead_rows == "kernel"
+        is_blurred = not whole.may_be_lifted and _blurs(bounds(whole.bias).high, whole)
+        fits = not (is_rounded or is_blurred) or recipe.dead_rows == "kernel"
         return replace(masking, mask=firm if fits else _shifted(firm, _peak(whole)))
 
     training = is_training(whole)
@@ -293,7 +294,11 @@ def _dead_up_to_diagonal(past: Parts, row: Axis, key: Axis) -> Indexed:
 
 
 def _lifts(mask: Indexed, parts: Parts) -> Indexed:
-    return compare("gt", mask, ABSORBED / parts.recipe.resolution)
+    return compare("gt", mask, min(ABSORBED / _sum_step(parts), _BLURRED / _kernel_step(parts)))
+
+
+def _blurs(mask: float, parts: Parts) -> bool:
+    return mask * _kernel_step(parts) > _BLURRED
 
 
 def _any(flags: Indexed, over: Axes) -> Indexed:

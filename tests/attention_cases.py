@@ -121,6 +121,14 @@ def float64_bias():
 
 
 @case
+def large_bias_built_in_the_graph():
+    def fn(q, k, v, lift):
+        return biased(q * 6, k, v, torch.where(lift, 1e8, 0.0))
+
+    return fn, [*qkv(dtype=F32), padding()]
+
+
+@case
 def many_windows():
     count = 20000 if torch.get_default_device().type == "cuda" else 16400
     length, depth = (49, 32) if count == 20000 else (3, 8)

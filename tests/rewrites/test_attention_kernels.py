@@ -17,6 +17,7 @@ from tests.attention_cases import ALLOWED, BF16, CASES, F32, excess, fusing, lea
 from tests.cuda_stand_in import standing_in
 from tests.oracle import differences
 from tests.rebuilt import FUSED, Optimized, Rebuilt, operators
+from tests.rewrites.test_flex import favouring_flex, flex_calls
 
 EFFICIENT, FLASH = (f"_scaled_dot_product_{name}_attention" for name in ("efficient", "flash"))
 DEVICES = {"cpu": nullcontext, "cuda": standing_in}
@@ -116,6 +117,24 @@ def test_a_row_that_is_filled_and_added_is_fused_only_where_the_kernel_can_follo
             lambda: (fn, [*cases.qkv(dtype=F32), cases.padding()]), wrap, training
         )
     assert (wrap.operators[EFFICIENT], wrap.operators["masked_rows"]) == (not training, 0)
+
+
+@pytest.mark.parametrize("name", ["empty_rows_added_in_bfloat16", "alibi_in_float32"])
+def test_flex_attention_takes_the_same_masks(name, monkeypatch):
+    def make():
+        _, (q, k, v, bias) = CASES[name]()
+        q, k, v = (x.detach().repeat(1, 1, 2, 1)[..., :128, :].requires_grad_() for x in (q, k, v))
+        return windowed, [q, k, v, bias.tile(1, 1, 1, 2)[..., -1:, :128].contiguous()]
+
+    def windowed(q, k, v, bias):
+        outside = torch.ones(128, 128, dtype=torch.bool).tril().triu(-39).logical_not()
+        return (q @ k.mT / 4 + bias).masked_fill(outside, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+    monkeypatch.setattr("eqsat_fx.rewrites.rules.flex._require_device", lambda device: None)
+    wrap = Rebuilt(cost=favouring_flex)
+    with standing_in():
+        assert excess(make, wrap, True) <= ALLOWED
+    assert flex_calls(*wrap.graphs)
 
 
 def on_fake_gpu(fn, *shapes, dtype=BF16):
