@@ -232,7 +232,8 @@ def _run_interruptibly(highs: highspy.Highs) -> highspy.HighsStatus:
             highs.HandleUserInterrupt = False  # it holds a cycle of references
 
     highs.HandleUserInterrupt = True
-    thread = threading.Thread(target=run, name="eqsat-solver", daemon=True)
+    # A daemon that came back from HiGHS while Python shuts down would abort the process.
+    thread = threading.Thread(target=run, name="eqsat-solver", daemon=False)
     try:
         thread.start()
         wait([outcome])

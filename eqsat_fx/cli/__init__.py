@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 
 from eqsat_fx.cli.app import app
 from eqsat_fx.cli.terminal import Exit
@@ -13,6 +14,10 @@ def main() -> None:
             app(prog_name="eqsat-fx")
         finally:
             sys.stdout.flush()
+    except SystemExit:
+        if any(thread.name == "eqsat-solver" for thread in threading.enumerate()):
+            os._exit(Exit.INTERRUPTED)  # Python would wait for a solver that Ctrl-C left behind
+        raise
     except OSError as error:  # a command reports its own, so this one is from printing the result
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again
         if not isinstance(error, BrokenPipeError):

@@ -26,6 +26,7 @@ class Exit(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     MISMATCH = 3
+    INTERRUPTED = 130
 
 
 class Failure(typer.Exit):
