@@ -14,9 +14,10 @@ from eqsat_fx.double_backward import explain_double_backward
 from eqsat_fx.export_input import Examples, ExportInput, exported
 from eqsat_fx.fx_input import GraphInput
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import Job, OptimizationWarning, attempt, failed, without_collections
+from eqsat_fx.pipeline import Job, attempt, failed, without_collections
 from eqsat_fx.report import Report
 from eqsat_fx.verify import Check, VerificationError, compare
+from eqsat_fx.warning import OptimizationWarning
 
 Program = Callable[..., Any] | ExportedProgram
 

@@ -158,6 +158,7 @@ class Compilation:
         if self.failed:
             return  # one warning for one compile
         try:
+            from eqsat_fx.branches import is_branch
             from eqsat_fx.emit import EMITTED
             from eqsat_fx.pipeline import Job, attempt  # slow to import, and idle on a cache hit
 
@@ -167,7 +168,7 @@ class Compilation:
             _REPORTS.append(Report(stage, declined=f"{type(error).__name__}: {error}", failed=True))
             self.failed = True
             return
-        if EMITTED in module.meta:
+        if EMITTED in module.meta or is_branch(module.graph):
             return
         job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen)
         deadline = time.monotonic() + self.options.time_limit
@@ -201,7 +202,9 @@ def _identity(options: Options) -> str | None:
         options = replace(options, rules=tuple(rule.name for rule in selected), skip=())
     if callable(options.cost):
         return None
-    return f"{_source_digest()} {options} {onednn_kernels.is_faster()}"
+    # Costs depend on the CPU's instructions, and machines may share a cache.
+    cpu = sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
+    return f"{_source_digest()} {options} {cpu} {onednn_kernels.is_faster()}"
 
 
 @cache

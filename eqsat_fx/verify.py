@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from eqsat_fx import internals
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import OptimizationWarning
+from eqsat_fx.warning import OptimizationWarning
 
 TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """By the coarsest dtype in sight: the error of an element, over its size plus a typical one's."""
