@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from eqsat_fx.engine import Engine
 from eqsat_fx.tracing import TRACING_ERRORS
 from eqsat_fx.values import SYMBOLIC, tensors_in, value_of
 
-BUDGET, BUDGET_PER_NODE = 400_000_000, 200_000
+BUDGET, BUDGET_PER_NODE = 400_000_000, 100_000
 """The steps that the checks of one graph may take."""
 USUAL = 10_000_000
 """A program that takes more steps is shrunk."""
@@ -43,22 +42,28 @@ class Verdict(NamedTuple):
     """At which the sides differ."""
 
 
-@dataclass
 class Examiner:
-    """Use it inside `with thread:`. That thread is free of the caller's modes and hooks."""
-
-    engine: Engine
-    thread: ThreadPoolExecutor
-
-    def __post_init__(self) -> None:
-        graph = self.engine.encoded.graph
-        self.cutter = Cutter(self.engine.encoded)
-        self.sizes = assignments(self.engine.fake_mode.shape_env, _symbols(graph))
+    def __init__(self, engine: Engine, thread: ThreadPoolExecutor) -> None:
+        self.engine = engine
+        self.thread = thread
+        """All runs happen there, where the caller's modes, hooks and autocast are not in force."""
+        graph = engine.encoded.graph
+        self.cutter = Cutter(engine.encoded)
+        self.sizes = assignments(engine.fake_mode.shape_env, _symbols(graph))
         self.budget, self.spent = BUDGET + BUDGET_PER_NODE * len(graph.nodes), 0
         self.verdicts: dict[bytes, Verdict] = {}
+        self.escalated = False
+        """The last verdict took more than one run of the sides as first cut."""
 
-    def verdict(self, pairs: Sequence[Pair], anchors: Mapping[fx.Node, fx.Node]) -> Verdict:
-        return self.thread.submit(self._at_all_sizes, pairs, anchors).result()
+    def verdict(
+        self, pairs: Sequence[Pair], anchors: Mapping[fx.Node, fx.Node]
+    ) -> tuple[Sides | None, Verdict]:
+        # Past the budget, there is still time to recognise the layers that were checked.
+        if self.spent > 1.25 * self.budget:
+            return None, Verdict(_SPENT)
+        near = self.cutter.cut(pairs, anchors)
+        self.spent += work.CUT * len(near) * len(self.sizes)
+        return near, self.thread.submit(self._at_all_sizes, near, anchors).result()
 
     def differs(
         self, pairs: Sequence[Pair], anchors: Mapping[fx.Node, fx.Node], sizes: Sizes
@@ -68,11 +73,8 @@ class Examiner:
         verdict = self.thread.submit(self._settled, near, anchors, sizes, False).result()
         return verdict.difference is not None
 
-    def _at_all_sizes(self, pairs: Sequence[Pair], anchors: Mapping[fx.Node, fx.Node]) -> Verdict:
-        if self.spent > 2 * self.budget:
-            return Verdict(_SPENT)
-        near, verdicts = self.cutter.cut(pairs, anchors), []
-        self.spent += work.CUT * len(near)
+    def _at_all_sizes(self, near: Sides, anchors: Mapping[fx.Node, fx.Node]) -> Verdict:
+        verdicts = []
         for sizes in self.sizes:
             try:
                 verdicts.append(self._remembered(near, anchors, sizes))

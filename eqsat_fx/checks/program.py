@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from eqsat_fx import internals
+from eqsat_fx.branches import COND, trained_cond
 from eqsat_fx.checks.sides import Sides, is_number
 from eqsat_fx.checks.sizes import Sizes, UncheckableError
 from eqsat_fx.tracing import Recorded, Recorder
@@ -81,7 +82,7 @@ def traced(
     if not all(map(is_plain, likes)):
         raise UncheckableError("an operand is no plain tensor")
     side, failure = _Interpreter(sides, sizes), None
-    with internals.FakeTensorMode(allow_non_fake_inputs=True), _Branching() as recorder:
+    with internals.FakeTensorMode(allow_non_fake_inputs=True), Recorder() as recorder:
         operands = [_stored(like, sizes, differentiable) for like in likes]
         recorder.calls.clear()
         held = side.held
@@ -126,10 +127,17 @@ class _Interpreter:
             elif node.op == "get_attr":
                 self.held[node] = attribute(node)
             else:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), self._given)
-                self.last = Recorded(node.target, args, kwargs, None)
-                is_view = node.target in _RESHAPES
-                self.held[node] = self.shaped(*args) if is_view else evaluate(node, args, kwargs)
+                self.held[node] = self._called(node)
+
+    def _called(self, node: fx.Node) -> Any:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._given)
+        self.last = Recorded(node.target, args, kwargs, None)
+        if node.target in (COND, trained_cond):
+            test, *bodies, operands = args
+            fast, safe, *_ = bodies if node.target is COND else bodies[0]
+            body = fast if test else safe
+            return _Reshaping(body).run(*operands)
+        return self.shaped(*args) if node.target in _RESHAPES else evaluate(node, args, kwargs)
 
     def shaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         self.last = Recorded(aten.reshape.default, (x, shape), {}, None)
@@ -148,15 +156,11 @@ class _Interpreter:
         return _unpermuted((x if order == sorted(order) else x.permute(order)).contiguous(), order)
 
 
-class _Branching(Recorder):
-    """Follows the branch that the sizes pick."""
+class _Reshaping(fx.Interpreter):
+    """Only Inductor makes a view of any strides."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.higher_order.cond:
-            predicate, if_true, if_false, operands = args
-            with self:
-                return (if_true if predicate else if_false)(*operands)
-        return super().__torch_dispatch__(func, types, args, kwargs)
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return (aten.reshape.default if target in _RESHAPES else target)(*args, **kwargs)
 
 
 def _order(like: Tensor, sizes: Sizes) -> list[int]:

@@ -1,6 +1,5 @@
 """Checks the rewrites of one rebuilt graph."""
 
-import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,6 @@ from eqsat_fx.describing import source_line
 from eqsat_fx.engine import Engine
 from eqsat_fx.provenance import Change, Comparison
 from eqsat_fx.report import Checks, Rewrite
-from eqsat_fx.values import value_of
 from eqsat_fx.walk import reached
 
 
@@ -35,14 +33,16 @@ class Fault:
 
 def check(engine: Engine, comparison: Comparison, rewrites: Sequence[Rewrite]) -> Checks | Fault:
     changes = [change for change in comparison.changes if change.pairs]
-    if not changes:
-        return Checks(checked=len(rewrites))
+    if not (changes or rewrites):
+        return Checks()
     savings = {rewrite.node: abs(rewrite.saving) for rewrite in rewrites}
+    # Where one rewrite ends, the next starts from the value that the program has there.
     copies = {new: old for old, new in comparison.copies.items()}
-    anchors = _results(changes) | copies
+    anchors = {change.pairs[0][1]: change.node for change in reversed(changes)} | copies
     groups = _grouped(changes, anchors)
     groups.sort(key=lambda group: -sum(savings.get(x.node.name, -1e-12) for x in group))
     verdicts: dict[str, Verdict] = {}
+    covered: dict[str, Verdict] = {}
     with ThreadPoolExecutor(1) as thread:
         examiner = Examiner(engine, thread)
         for group in groups:
@@ -50,34 +50,18 @@ def check(engine: Engine, comparison: Comparison, rewrites: Sequence[Rewrite]) -
             heads = {change.node for change in group}
             own = {new for _, new in pairs if anchors.get(new) in heads and new not in copies}
             hidden = {node: anchors.pop(node) for node in own}
-            verdict = examiner.verdict(pairs, anchors)
-            if verdict.difference:
-                return _fault(
-                    examiner, comparison, group, examiner.cutter.cut(pairs, anchors), verdict
-                )
+            sides, verdict = examiner.verdict(pairs, anchors)
+            if sides and verdict.difference:
+                return _fault(examiner, comparison, group, sides, verdict)
             anchors |= hidden
+            # A rewrite inside a branch has no node to show for itself, but runs with the branch.
+            covered |= {node.name: verdict for node in (sides.old if sides else ())}
             verdicts |= {change.node.name: verdict for change in group}
-    found = [verdicts.get(rewrite.node, Verdict("it gives no tensor")) for rewrite in rewrites]
+    covered |= verdicts
+    found = [covered.get(rewrite.node, Verdict("it gives no tensor")) for rewrite in rewrites]
     checked = [x for x in found if not x.unchecked]
     unchecked = Counter(x.unchecked for x in found if x.unchecked)
     return Checks(len(checked), sum(x.is_shrunk for x in checked), dict(unchecked), examiner.spent)
-
-
-def _results(changes: Sequence[Change]) -> dict[fx.Node, fx.Node]:
-    """The nodes at which one rewrite ends, and the next may start from the program's own value.
-
-    A kernel's result is not among them: whatever reads it may read the kernel's others too.
-    """
-    results: dict[fx.Node, fx.Node] = {}
-    for change in changes:
-        _, new = change.pairs[0]
-        if not _is_one_of_several(new):
-            results.setdefault(new, change.node)
-    return results
-
-
-def _is_one_of_several(node: fx.Node) -> bool:
-    return node.target is operator.getitem and not isinstance(value_of(node.args[0]), Tensor)  # type: ignore[arg-type]
 
 
 def _grouped(changes: Sequence[Change], anchors: Mapping[fx.Node, fx.Node]) -> list[list[Change]]:

@@ -36,12 +36,16 @@ def shrunk(program: Program, steps: int, *, cautious: bool) -> Program | None:
         axes = _Axes(program, cautious)
     except Refusal:
         return None
-    meter, least = Meter(program), axes.least()
+    meter, (least, longer) = Meter(program), axes.bounds()
     for cap in _CAPS:
 
         @cache
         def length(axis: Axis, cap: int = cap) -> int:
-            return math.prod(min(x.size, max(cap, least.get(x, 0))) for x in leaves([axis]))
+            if axis in longer:
+                return length(longer[axis]) + axis.size - longer[axis].size
+            if axis.parts is None:
+                return min(axis.size, max(cap, least.get(axis, 0)))
+            return math.prod(map(length, axis.parts))
 
         if meter.steps(lambda x: [length(axis) for axis in axes.dims[x]]) <= steps:
             break
@@ -57,18 +61,27 @@ class _Axes:
         self.fixed: list[Axis] = []
         self.reaches: list[tuple[Axis, int]] = []
         """Axes, and how far from an end they are read."""
+        self.margins: list[tuple[Axis, Axis]] = []
+        """Axes, each with one that is a little shorter."""
         self.edits = {id(call): self._link(call) for call in program.calls}
         for pair in zip(program.expected, program.found, strict=True):
             self._alike(pair)
 
-    def least(self) -> dict[Axis, int]:
-        """The lengths below which the finest axes must not go."""
-        least = {axis: axis.size for axis in leaves(self.fixed)}
+    def bounds(self) -> tuple[dict[Axis, int], dict[Axis, Axis]]:
+        """Of the finest axes: their least lengths, and the axis that some stay just longer than."""
+        fixed, longer = set(leaves(self.fixed)), dict[Axis, Axis]()
+        for long, short in self.margins:
+            leaf, *others = leaves([long])
+            is_bound = leaves([longer.setdefault(leaf, short)]) != leaves([short])
+            if (others or is_bound or leaf in fixed) and not fixed >= set(leaves([long, short])):
+                self.fixed += [long, short]
+                return self.bounds()
+        least = {axis: axis.size for axis in fixed}
         for whole, reach in self.reaches:
             for axis in reversed(leaves([whole])):
                 least[axis] = max(least.get(axis, 0), reach)
                 reach = -(-reach // axis.size)
-        return least
+        return least, {long: short for long, short in longer.items() if long not in fixed}
 
     def resized(self, length: Length) -> Program:
         new = {
@@ -104,6 +117,12 @@ class _Axes:
         if a != b and (any(x.size == 0 for x in (*a, *b)) or not unified(a, b)):
             self.fixed += [*a, *b]
 
+    def _set_margin(self, long: Axis, short: Axis) -> None:
+        if _is_little(long.size - short.size, long) and not self.cautious:
+            self.margins.append((long, short))
+        else:
+            self.fixed += [long, short]
+
     def _link(self, call: Call) -> Callable[[Length], dict[str, Any]]:
         """Ties the call's axes together, and gives the way to its arguments at other lengths."""
         self.dims |= {x: fresh(x.shape) for x in call.results}
@@ -115,6 +134,13 @@ class _Axes:
         if call.name in ("slice", "select", "cat", "split", "split_with_sizes"):
             if inputs and all(x.numel for x in (*inputs, *call.results)):
                 return self._link_pieces(call, given)
+        if call.name == "constant_pad_nd" and min(given["pad"], default=0) >= 0:
+            for long, short in zip(out, self.dims[inputs[0]], strict=True):
+                if long.size == short.size:
+                    self._unify([long], [short])
+                else:
+                    self._set_margin(long, short)
+            return lambda length: {}
         if call.name == "repeat" and call.results[0].numel:
             given_dims = [*fresh([1] * len(out)), *self.dims[inputs[0]]][len(inputs[0].shape) :]
             for axis, part, count in zip(out, given_dims, fresh(given["repeats"]), strict=True):
@@ -164,13 +190,19 @@ class _Axes:
             start = slice(first, None).indices(along.size)[0]
         stop, step = start + parts[0].size, given.get("step", 1)
         reach, count = min(stop, along.size - start), parts[0].size
-        is_near = reach <= min(_NEAR, max(along.size // 4, 1)) and count < along.size
+        is_near = _is_little(reach, along) and count < along.size
         if call.name in ("slice", "select") and step == 1 and is_near:
             self.fixed += [parts[0], along] if self.cautious else [parts[0]]
             self.reaches.append((along, reach))
             return lambda length: _bounds(
                 call, start if reach == stop else length(along) - reach, count
             )
+        longest = max(parts, key=lambda part: part.size)
+        if call.name in ("slice", "cat") and step == 1 and along.size > 4 * _NEAR:
+            if _is_little(along.size - longest.size, along):
+                self._set_margin(along, longest)
+                self.fixed += [part for part in parts if part is not longest]
+                return lambda length: _bounds(call, start, length(longest))
         if step != 1:
             self.fixed += [along, *parts]
             return lambda length: {}
@@ -180,16 +212,22 @@ class _Axes:
             self._unify([axis], [units, unit])
 
         def edit(length: Length) -> dict[str, Any]:
-            if call.name in ("slice", "select"):
+            if call.name in ("slice", "select", "cat"):
                 return _bounds(call, start // unit.size * length(unit), length(parts[0]))
             if call.name == "split":
                 return {"split_size": length(parts[0])}
-            return {} if call.name == "cat" else {"split_sizes": list(map(length, parts))}
+            return {"split_sizes": list(map(length, parts))}
 
         return edit
 
 
+def _is_little(distance: int, along: Axis) -> bool:
+    return 0 < distance <= min(_NEAR, max(along.size // 4, 1)) < along.size - 1
+
+
 def _bounds(call: Call, start: int, count: int) -> dict[str, Any]:
+    if call.name == "cat":
+        return {}
     return {"index": start} if call.name == "select" else {"start": start, "end": start + count}
 
 

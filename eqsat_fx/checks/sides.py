@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import operator
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,10 +86,7 @@ class Cutter:
         for node, term in encoded.terms.items():
             inputs = node.all_input_nodes
             lifted = term.op.parts or term.definition is not term or term.eclass is not term
-            picks = node.target is operator.getitem and isinstance(
-                value_of(inputs[0]), list | tuple
-            )
-            if inputs[0] in self.known if picks else lifted and node.op.startswith("call"):
+            if inputs[0] in self.known if _picks(node) else lifted and node.op.startswith("call"):
                 self.known.add(node)
                 if node.target is torch.ops.aten.lift_fresh_copy.default:
                     self.known.update(inputs)
@@ -106,14 +103,18 @@ class Cutter:
         With `whole`, goes on to where nothing is known, so that operands cannot be related.
         """
         own = {old for old, _ in pairs if old in self.position}
-        reference = _back_to(anchors, [old for old, _ in pairs if old not in own])
-        new = _back_to(anchors, [node for _, node in pairs])
+        reference = _back_to(anchors.__contains__, [old for old, _ in pairs if old not in own])
+        results = [node for _, node in pairs]
+        new = _back_to(anchors.__contains__, results)
+        # The results of one kernel go together, as an attention and its logsumexp do.
+        if tied := {x for x in new if _picks(x) and x.args[0] in new and x in anchors}:
+            new = _back_to(lambda x: x in anchors and x not in tied, results)
+        read = {x: anchors[x] for x in (*reference, *new) if x in anchors and x not in tied}
         marks = dict.fromkeys(own, _OLD)
         for nodes, mark in ((reference, _OLD), (new, _NEW)):
-            marks |= {anchors[x]: marks.get(anchors[x], 0) | mark for x in nodes if x in anchors}
+            marks |= {anchors[x]: marks.get(anchors[x], 0) | mark for x in nodes if x in read}
         computed = self.known if whole else own
         operands, old = self._upstream(marks, computed)
-        read = {x: anchors[x] for x in (*reference, *new) if x in anchors}
         return Sides(
             operands, old, [*reference], [x for x in new if x not in reference], read, pairs
         )
@@ -162,13 +163,21 @@ class Cutter:
         return found[1:]
 
 
-def _back_to(anchors: Mapping[fx.Node, fx.Node], results: Sequence[fx.Node]) -> dict[fx.Node, None]:
+def _picks(node: fx.Node) -> bool:
+    """True for one result of several."""
+    is_item = node.target is operator.getitem
+    return is_item and isinstance(value_of(node.all_input_nodes[0]), list | tuple)
+
+
+def _back_to(
+    is_anchor: Callable[[fx.Node], bool], results: Sequence[fx.Node]
+) -> dict[fx.Node, None]:
     """The nodes from the nearest anchors to `results`, operands first."""
     found: dict[fx.Node, None] = {}
     pending = [(node, False) for node in reversed(results)]
     while pending:
         node, is_ready = pending.pop()
-        if is_ready or node in anchors:
+        if is_ready or is_anchor(node):
             found[node] = None
         elif node not in found:
             inputs = [x for x in reversed(node.all_input_nodes) if not is_number(x)]

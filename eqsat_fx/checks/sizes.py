@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from eqsat_fx.values import SYMBOLIC
@@ -20,13 +21,17 @@ class UncheckableError(Exception):
 class Sizes:
     """One value for each symbol."""
 
-    def __init__(self, values: dict[sympy.Symbol, Any]) -> None:
+    def __init__(self, values: dict[sympy.Symbol, Any], branch: bool | None = None) -> None:
         self.values = values
+        self.branch = branch
+        """The outcome of every test on sizes, since either form that it picks must be right."""
         self._known: dict[sympy.Expr, Any] = {}
 
     def __call__(self, size: Any) -> Any:
         if not isinstance(size, SYMBOLIC):
             return size
+        if isinstance(size, torch.SymBool) and self.branch is not None:
+            return self.branch
         expr = size.node.expr
         if expr not in self._known:
             self._known[expr] = sympy.sympify(expr.xreplace(self.values))
@@ -57,8 +62,8 @@ def assignments(shape_env: ShapeEnv | None, symbols: Iterable[sympy.Symbol]) -> 
                 if n not in taken and n > 1 and n in allowed and _hold(binding, tried):
                     values = tried
                     break
-        found += [values] * (values not in found)
-    return [Sizes(values) for values in found]
+        found.append(values)
+    return list(map(Sizes, found, (None, True, False)))[: 3 if free else 1]
 
 
 def _conditions(shape_env: ShapeEnv) -> list[sympy.Basic]:

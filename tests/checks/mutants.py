@@ -106,7 +106,7 @@ def attention(q, k, v):
 
 
 def causal(q, k, v):
-    future = torch.ones(q.size(-2), k.size(-2), dtype=torch.bool).triu(1)
+    future = torch.ones(q.size(-2), k.size(-2), dtype=torch.bool, device=q.device).triu(1)
     return (q @ k.mT).masked_fill(future, -math.inf).softmax(-1) @ v
 
 
