@@ -17,11 +17,14 @@ from eqsat_fx.rewrites.operators.constants import Pick
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.fused import FusedAttention, FusedAttentionBackward
 from eqsat_fx.rewrites.operators.masked_rows import MaskedRows
-from eqsat_fx.rewrites.operators.pointwise import add, cast, mul, where
+from eqsat_fx.rewrites.operators.pointwise import add, cast, detach, mul, pointwise, where
+from eqsat_fx.rewrites.operators.reductions import reduce
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.sizes import Shape, at_most, hint
 from eqsat_fx.rewrites.term import Term
+
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,23 @@ def _placed(
     return shapes, [x.arranged(_flat(dims)) for x, dims in pairs]
 
 
+def _centred_keys(parts: Parts) -> Indexed:
+    """Without an offset that all keys share, which a softmax does not see.
+
+    In the kernel's backward a row of score gradients sums to a rounding error, not to 0, and the
+    offset would multiply that. No key grows, since the offset is 0 unless a column keeps one sign.
+    """
+    known, recipe, k = setting.current(), parts.recipe, parts.k
+    # A cap sees the offset, and so does a fill that a score can reach.
+    unseen = recipe.cap is None and recipe.fill <= -1e8 and recipe.dead_rows != "kernel"
+    if not (known.accurate and unseen and (known.has_backward or parts.q.term.requires_grad)):
+        return k
+    fixed = detach(k) if k.term.requires_grad else k
+    least, most = (reduce(name, fixed, parts.keys) for name in ("amin", "amax"))
+    offset = pointwise(aten.minimum.default, pointwise(aten.clamp_min.default, least, 0), most)
+    return pointwise(aten.sub.Tensor, k, pointwise(aten.nan_to_num.default, offset, 0.0, 0.0, 0.0))
+
+
 def _has_own_layout(x: Term) -> bool:
     """True for a view of a product or a copy, whose strides no input decides."""
     x = source(x)
@@ -86,7 +106,7 @@ class KernelCall:
     def operands(self) -> list[tuple[Indexed, Sequence[Axes]]]:
         parts, masking = self.parts, self.masking
         dims = replace(self.dims, depth=masking.depth(self.dims.depth))
-        tensors = *masking.queries_and_keys(parts), parts.v
+        tensors = *masking.queries_and_keys(parts.but(k=_centred_keys(parts))), parts.v
         pairs: list[tuple[Indexed, Sequence[Axes]]] = list(
             zip(tensors, dims.of_operands(), strict=True)
         )

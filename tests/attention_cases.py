@@ -129,6 +129,17 @@ def large_bias_built_in_the_graph():
 
 
 @case
+def keys_and_values_far_from_zero():
+    def fn(q, k, v):
+        return wide(q @ k.mT / 4).softmax(-1).to(v.dtype) @ v
+
+    q, k, v = qkv()
+    k.data -= 40
+    v.data += 40
+    return fn, [q, k, v]
+
+
+@case
 def many_windows():
     count = 20000 if torch.get_default_device().type == "cuda" else 16400
     length, depth = (49, 32) if count == 20000 else (3, 8)

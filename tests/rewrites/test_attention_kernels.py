@@ -39,6 +39,12 @@ def test_as_accurate_as_eager(name, device):
         assert device == "cpu" or not wrap.operators["masked_rows"]
 
 
+def test_keys_are_centred_alike_for_both_halves_of_a_joint_graph():
+    wrap = Rebuilt(["joint"], cost=fusing)
+    assert excess(CASES["keys_and_values_far_from_zero"], wrap, True) <= ALLOWED
+    assert (wrap.operators[FUSED], wrap.operators[f"{FUSED}_backward"]) == (1, 1)
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_lengths_that_are_equal_only_in_the_example(training):
     wrap = Rebuilt(cost=fusing)
