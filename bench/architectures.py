@@ -1,9 +1,11 @@
 """Small `transformers` architectures with random weights, against eager, under `strict`.
 
-python -m bench.architectures [NAME ...] [--training] [--results FILE]
+python -m bench.architectures [NAME ...] [--training | --whole] [--shard I/N] [--results FILE]
 
-The rebuilt graph runs as it is, with no Inductor compile. Each result is appended to a file, and a
-second run goes on where the first stopped.
+The rebuilt graph runs as it is, with no Inductor compile. With --whole, the model goes through the
+whole backend at changing batch sizes and lengths, and a decoder runs `generate` with the dynamic and
+the static cache. Each result is appended to a file, which shards share, and a second run goes on
+where the first stopped.
 """
 
 import argparse
@@ -11,12 +13,14 @@ import json
 import sys
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers as hf
 from torch.utils._pytree import tree_leaves
 
+from bench.whole_backend import cheap_compiles, verdict
 from tests.rebuilt import FUSED, Rebuilt
 
 TEXT = """
@@ -32,11 +36,12 @@ VISION = "beit clip_vision_model deit dinov2 ijepa siglip_vision_model vit vit_m
 NAMES = [*TEXT, *TEXT_TO_TEXT, *VISION]
 
 BATCH, LENGTH = 2, 128
+CALLS = (1, 8), (2, 11), (3, 21), (5, 7)
+"""The batch and length of each call in --whole. The second makes them symbolic."""
 SIZES = {
     64: "hidden_size d_model embedding_size true_hidden_size intra_bottleneck_size "
     "input_embedding_size output_embedding_size pooler_hidden_size",
     96: "intermediate_size d_ff dff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim n_inner",
-    1: "num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers",
     4: "num_attention_heads encoder_attention_heads decoder_attention_heads",
     2: "num_key_value_heads",
     16: "head_dim d_kv",
@@ -45,30 +50,36 @@ SIZES = {
     300: "vocab_size",
 }
 """Each size, and the names that configurations have for it."""
+LAYERS = "num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers"
 SPECIAL = {
     "big_bird": {"attention_type": "original_full"},
-    "gpt_neo": {"attention_types": [[["global"], 1]]},
+    "bert-generation": {"is_decoder": True},
     "gpt_bigcode": {"num_key_value_heads": 1},
 }
+UNFINISHED = "it has not finished"
 
 
-def small(name):
+def small_config(name, layers=1, use_cache=False):
     default = hf.AutoConfig.for_model(name)
     stored, renamed = default.to_dict(), default.attribute_map
-    sizes = {renamed.get(key, key): size for size, keys in SIZES.items() for key in keys.split()}
+    named = (*SIZES.items(), (layers, LAYERS), (use_cache, "use_cache"))
+    sizes = {renamed.get(key, key): size for size, keys in named for key in keys.split()}
+    sizes |= {"attention_types": [[["global", "local"][:layers], 1]]}
     sizes = {key: size for key, size in sizes.items() if key in stored}
     sizes |= {key: 1 for key in stored if key.endswith("_token_id")}
-    sizes |= {"use_cache": False} if "use_cache" in stored else {}
-    config = hf.AutoConfig.for_model(name, **sizes | SPECIAL.get(name, {}))
-    return hf.AutoModel.from_config(config, attn_implementation="eager").eval()
+    return hf.AutoConfig.for_model(name, **sizes | SPECIAL.get(name, {}))
 
 
-def inputs_for(name, config):
+def small(name, layers=1):
+    return hf.AutoModel.from_config(small_config(name, layers), attn_implementation="eager").eval()
+
+
+def inputs_for(name, config, batch=BATCH, length=LENGTH):
     if name in VISION:
-        return {"pixel_values": torch.randn(BATCH, 3, config.image_size, config.image_size)}
-    tokens = torch.randint(5, 300, (BATCH, LENGTH))
+        return {"pixel_values": torch.randn(batch, 3, config.image_size, config.image_size)}
+    tokens = torch.randint(5, 300, (batch, length))
     mask = torch.ones_like(tokens)
-    mask[0, LENGTH * 3 // 4 :] = 0
+    mask[0, length * 3 // 4 :] = batch == 1
     decoder = {"decoder_input_ids": tokens.flip(1)} if name in TEXT_TO_TEXT else {}
     return {"input_ids": tokens, "attention_mask": mask, **decoder}
 
@@ -102,10 +113,112 @@ def examine(name, training):
     return {"equal": True, "attention": layers, "fused": min(rebuilt.operators[FUSED], layers)}
 
 
+def generates(name):
+    config = hf.CONFIG_MAPPING[name]
+    is_encoder = config in hf.MODEL_FOR_MASKED_LM_MAPPING
+    return name in TEXT_TO_TEXT or (config in hf.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder)
+
+
+def sharpened(model):
+    """As initialised, attention is nearly uniform and biases are 0, which would hide faults."""
+    for weight in model.requires_grad_(False).parameters():
+        is_matrix = weight.dim() > 1
+        weight.mul_(not is_matrix).add_(torch.randn_like(weight), alpha=0.1)
+    return model.eval()
+
+
+def generated(model, inputs, cache):
+    """The logits of each step, and the keys and values that the last leaves in a dynamic cache.
+
+    That cache has other strides after the second step, so a third would be one more compile.
+    """
+    mask = inputs["attention_mask"]
+    result = model.generate(
+        inputs["input_ids"],
+        attention_mask=mask if model.config.is_encoder_decoder else mask.flip(1),
+        max_new_tokens=2 if cache == "dynamic" else 4,
+        eos_token_id=None,
+        decoder_start_token_id=1 if model.config.is_encoder_decoder else None,
+        do_sample=False,
+        num_beams=1,
+        cache_implementation=cache,
+        disable_compile=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    layers = list(result.past_key_values or ()) if cache == "dynamic" else []
+    return [x for x in tree_leaves([result.logits, layers]) if isinstance(x, torch.Tensor)]
+
+
+def forward(model, inputs):
+    return observed(model, model, inputs, training=False)
+
+
+def examine_whole(name, use):
+    """Two layers, since the last is narrowed to the last token and shares values with the first.
+
+    Attention is the model's default with the dynamic cache, and is written out otherwise.
+    """
+    torch.manual_seed(0)
+    if use == "forward":
+        model, run = small(name, layers=2), forward
+    else:
+        auto = hf.AutoModelForSeq2SeqLM if name in TEXT_TO_TEXT else hf.AutoModelForCausalLM
+        config, cache = small_config(name, layers=2, use_cache=True), use.split()[0]
+        model = auto.from_config(config, attn_implementation="eager" if cache == "static" else None)
+        run = partial(generated, cache=cache)
+    calls = {size: partial(run, inputs=inputs_for(name, model.config, *size)) for size in CALLS}
+    with cheap_compiles():
+        return verdict(sharpened(model), calls)
+
+
+def jobs_for(names, given):
+    """Each job is the start of its row in the file of results."""
+    if not given.whole:
+        return [{"name": name, "training": given.training} for name in names]
+    # The first step of `generate` is a decoder's forward.
+    uses = {True: ("dynamic cache", "static cache"), False: ("forward",)}
+    return [{"name": name, "use": use} for name in names for use in uses[generates(name)]]
+
+
+def latest(job, results):
+    rows = map(json.loads, reversed(results.read_text().splitlines()))
+    return next((row for row in rows if job.items() <= row.items()), {})
+
+
+def append(row, results):
+    with results.open("a") as file:
+        print(json.dumps(row), file=file)
+
+
+def summarise(rows, whole):
+    failed = {row["name"] for row in rows if row["equal"] is False}
+    names = {row["name"] for row in rows}
+    print(f"{len(names - failed)} of {len(names)} architectures equal eager")
+    if whole:
+        total = Counter(row["equal"] for row in rows)
+        print(f"{total[True]} uses equal eager, {total[False]} do not, eager fails {total[None]}:")
+        print(*(row for row in rows if not row["equal"]), sep="\n")
+    else:
+        fused, layers = (sum(row.get(key, 0) for row in rows) for key in ("fused", "attention"))
+        print(f"{fused} of their {layers} attention layers are fused")
+    return bool(failed)
+
+
+def shard(text):
+    index, count = map(int, text.split("/"))
+    if not 1 <= index <= count:
+        raise argparse.ArgumentTypeError(f"{text} is not one of 1/{count} to {count}/{count}")
+    return slice(index - 1, None, count)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help="run these again; by default, all that are left")
-    parser.add_argument("--training", action="store_true", help="compare gradients too")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--training", action="store_true", help="compare gradients too")
+    mode.add_argument("--whole", action="store_true", help="Inductor, symbolic sizes, `generate`")
+    parser.add_argument("--shard", type=shard, default="1/1", help="such as 1/2 and 2/2")
     parser.add_argument("--results", type=Path, default=Path("build/architectures.jsonl"))
     given = parser.parse_args()
     if unknown := set(given.names) - set(NAMES):
@@ -114,19 +227,19 @@ def main():
     warnings.simplefilter("ignore")
     given.results.parent.mkdir(parents=True, exist_ok=True)
     given.results.touch()
-    rows = map(json.loads, given.results.read_text().splitlines())
-    done = {row["name"]: row for row in rows if row["training"] == given.training}
-    for name in given.names or [name for name in NAMES if name not in done]:
-        done[name] = {"name": name, "training": given.training, **examine(name, given.training)}
-        with given.results.open("a") as file:
-            print(json.dumps(done[name]), file=file)
-        print(done[name], flush=True)
-    total = Counter()
-    for row in done.values():
-        total.update({key: row.get(key, 0) for key in ("equal", "attention", "fused")})
-    print(f"{total['equal']} of {len(done)} architectures equal eager")
-    print(f"{total['fused']} of their {total['attention']} attention layers are fused")
-    return total["equal"] < len(done)
+    jobs = jobs_for((given.names or NAMES)[given.shard], given)
+    if not given.names:
+        # A job that ended its process is tried again, after the others.
+        past = [(job, latest(job, given.results)) for job in jobs]
+        jobs = [job for job, row in past if not row]
+        jobs += [job for job, row in past if row.get("error") == UNFINISHED]
+    for job in jobs:
+        append(job | {"equal": False, "error": UNFINISHED}, given.results)
+        row = job | (examine_whole if given.whole else examine)(**job)
+        append(row, given.results)
+        print(row, flush=True)
+    rows = [latest(job, given.results) for job in jobs_for(NAMES, given)]
+    return summarise(list(filter(None, rows)), given.whole)
 
 
 if __name__ == "__main__":
