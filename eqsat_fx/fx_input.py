@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from eqsat_fx import internals
 from eqsat_fx.engine import Job
 from eqsat_fx.freezing import fold_attributes
+from eqsat_fx.tracing import kernels_for
 from eqsat_fx.values import attribute, drop_dtype_checks, is_symbolic, tensors_in, value_of
 
 _TAKE_LISTS = (torch.cat, torch.concat, torch.concatenate, torch.stack)
@@ -130,7 +131,7 @@ class _Propagation(fx.Interpreter):
         try:
             with torch.set_grad_enabled(differentiable), internals.autocast_as({}):
                 fakes = [self._fake(x) for x in examples]
-                with self.mode, internals.keeping_symbols(is_symbolic(fakes)):
+                with self.mode, kernels_for(fakes):
                     self.run(*fakes, enable_io_processing=False)
         finally:
             self.mode.allow_non_fake_inputs = lenient

@@ -1,15 +1,17 @@
 """Records the ATen operators behind a piece of PyTorch code, on fake tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 
 from eqsat_fx import internals
 from eqsat_fx.rewrites.sizes import normal, shape_of
-from eqsat_fx.values import SYMBOLIC, evaluate, is_plain, tensors_in, value_of
+from eqsat_fx.values import SYMBOLIC, evaluate, is_plain, is_symbolic, tensors_in, value_of
 
 TRACING_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 """What PyTorch code raises for arguments that do not suit it."""
@@ -21,6 +23,11 @@ _NOT_TENSOR_ARITHMETIC = {
     "record_stream",
 }
 _is_composite = cache(internals.is_composite)
+
+
+def kernels_for(values: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Some of the C++ kernels that size a result, such as baddbmm's, take no symbols."""
+    return enable_python_dispatcher() if is_symbolic(values) else nullcontext()
 
 
 class Recorded(NamedTuple):
@@ -52,7 +59,8 @@ class Recorder(internals.TorchDispatchMode):
                 result = self.decompositions.get(func, func.decompose)(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        result = func(*args, **kwargs)
+        with kernels_for(internals.pytree.tree_leaves((args, kwargs))):
+            result = func(*args, **kwargs)
         if tensors_in(result) or not func.name().startswith(("aten::sym_", "aten::is_")):
             self.calls.append(Recorded(func, args, kwargs, result))
         return result
