@@ -38,6 +38,8 @@ class EGraph:
         self.identities: list[tuple[Term, Step]] = []
         """Terms that a step proved equal to one that was already there."""
         self.retired: set[Term] = set()
+        self.size = 0
+        """In e-nodes. One with many operands counts as one for every two of them."""
         self._operators: dict[Operator, int] = {}
         self._heads: list[int] = []
         self._known: dict[tuple[int, ...], Term] = {}
@@ -74,6 +76,7 @@ class EGraph:
                     x.is_batched for x in step.matched
                 )
             self.terms.append(term)
+            self.size += max(len(operands) // 2, 1)
             self.origins.append(origin)
             self.steps.append(step)
             self._heads.append(head)

@@ -5,7 +5,7 @@ operators are known also gets their terms, in the same e-class: that is what rul
 """
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from eqsat_fx.meaning import Meaning, meaning, scalar_constant
 from eqsat_fx.regions import Regions
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.demand import mark_detached, mark_needed
-from eqsat_fx.rewrites.operators.attention import Dropout
+from eqsat_fx.rewrites.operators.attention import Dropout, Stage
 from eqsat_fx.rewrites.operators.constants import CPU, Symbol
 from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.sizes import normal, product, shape_of
@@ -37,6 +37,8 @@ class Verbatim(Operator):
     known: Facts
     parts: list[Term] = field(default_factory=list)
     """The terms that it was lifted to, which it costs as much as."""
+    weight: Any = None
+    """The value of a frozen input."""
 
     @property
     def name(self) -> str:
@@ -49,7 +51,7 @@ class Verbatim(Operator):
         if not self.parts and term.definition is term:
             return [term]
         # A call of the fused kernel is lifted with the masks that it only implies.
-        return [x for x in self.parts if not x.op.runnable] or self.parts
+        return [x for x in self.parts if isinstance(x.op, Stage | Dropout)] or self.parts
 
     def work(self, term: Term) -> Work:
         if not self.node.op.startswith("call") or self.node.target is operator.getitem:
@@ -68,7 +70,7 @@ class Encoded:
 
 
 def encode(
-    graph: fx.Graph, egraph: EGraph, tracer: Tracer, regions: Regions, frozen: Collection[fx.Node]
+    graph: fx.Graph, egraph: EGraph, tracer: Tracer, regions: Regions, frozen: Mapping[fx.Node, Any]
 ) -> Encoded:
     """Adds `graph` to `egraph`. In-place operators of `graph` are made pure where they can be."""
     calls = [n for n in graph.nodes if n.op.startswith("call") and n.target is not operator.getitem]
@@ -97,7 +99,7 @@ def _indexes(getitem: fx.Node) -> bool:
 
 
 class _Encoder:
-    def __init__(self, encoded: Encoded, egraph: EGraph, frozen: Collection[fx.Node]) -> None:
+    def __init__(self, encoded: Encoded, egraph: EGraph, frozen: Mapping[fx.Node, Any]) -> None:
         self.encoded = encoded
         self.egraph = egraph
         self.frozen = frozen
@@ -111,7 +113,9 @@ class _Encoder:
         ordered = node in encoded.effects.ordered or node in encoded.regions.away
         ordered |= node.op == "output" or (lifted is None and has_effect(node, trace))
         before = [encoded.terms[x] for x in encoded.regions.entries.get(node, ())]
-        op = Verbatim(node, self._facts(node, inputs, lifted, ordered))
+        op = Verbatim(
+            node, self._facts(node, inputs, lifted, ordered), weight=self.frozen.get(node)
+        )
         term = Term(op, inputs + before + (self.last_effect if ordered else []))
         encoded.terms[node] = egraph.add(term, node)
         if ordered:

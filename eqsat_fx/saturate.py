@@ -9,11 +9,15 @@ from torch import fx
 
 from eqsat_fx.egraph import EGraph, Step
 from eqsat_fx.report import Iteration
+from eqsat_fx.rewrites.accuracy import Accuracy
 from eqsat_fx.rewrites.operators.slices import Concat
 from eqsat_fx.rewrites.refusal import Refusal
 from eqsat_fx.rewrites.rule import Rule
 from eqsat_fx.rewrites.rules import SCHEDULE, Phase
 from eqsat_fx.rewrites.term import Term
+
+MATCHES_PER_NODE = 16
+"""So many remembered matches take about the memory of one e-node."""
 
 
 class Saturation:
@@ -28,6 +32,7 @@ class Saturation:
         self.refusals: dict[fx.Node, dict[str, str]] = defaultdict(dict)
         """For each node of the program, the last reason that each rule gave for declining it."""
         self.stopped_by: str | None = None
+        self._accuracy = Accuracy()
         self._seen: set[tuple[Any, ...]] = set()
         self._groups: dict[Hashable, list[tuple[Term, ...]]] = defaultdict(list)
 
@@ -42,7 +47,7 @@ class Saturation:
                     break
 
     def _out_of_budget(self) -> bool:
-        if len(self.egraph.terms) >= self.node_limit:
+        if self.egraph.size + len(self._seen) // MATCHES_PER_NODE >= self.node_limit:
             self.stopped_by = "node_limit"
         elif time.monotonic() >= self.deadline:
             self.stopped_by = "time_limit"
@@ -72,6 +77,7 @@ class Saturation:
         try:
             result = rule.apply(*arguments)
             equalities = [(root, result)] if isinstance(result, Term) else list(result)
+            equalities = self._accuracy.admitted(rule, step.matched, equalities)
         except Refusal as refusal:
             self.refusals[egraph.origins[root.number]][rule.name] = str(refusal)
             return False

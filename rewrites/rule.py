@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from eqsat_fx.rewrites.language import Pattern, as_pattern
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.term import Term
 
 Equalities = Iterable[tuple[Term, Term]]
@@ -56,6 +57,10 @@ class Rule:
     """Yields the egglog rules that derive the relations which the patterns are `given`."""
     variants: tuple["Rule", ...] = ()
     """The same law for other spellings of its pattern. They run whenever this rule does."""
+    loses: Loss = Loss.NONE
+    """How it can lose accuracy. The engine then widens its result, or refuses it."""
+    is_harmless: Callable[..., bool] | None = None
+    """Takes the matched terms, and is true where those losses cannot occur."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class Family:
     name: str
     phase: str
     exact: bool = False
+    loses: Loss = Loss.NONE
 
     def __call__(
         self, *patterns: Any, law: str, example: Example, **traits: Any
@@ -77,7 +83,7 @@ class Family:
                 example=example,
                 patterns=tuple(map(as_pattern, patterns)),
                 apply=apply,
-                **{"phase": self.phase, "exact": self.exact, **traits},
+                **{"phase": self.phase, "exact": self.exact, "loses": self.loses, **traits},
             )
 
         return declare

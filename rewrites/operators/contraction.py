@@ -11,7 +11,7 @@ from eqsat_fx.rewrites.axes import Axes, Axis, among, extent, fresh, leaves, uni
 from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, opened
 from eqsat_fx.rewrites.lifting import Call, Shaped, lifts
 from eqsat_fx.rewrites.operators.constants import number
-from eqsat_fx.rewrites.operators.pointwise import add, mul
+from eqsat_fx.rewrites.operators.pointwise import Bias, add, mul, rounds_early
 from eqsat_fx.rewrites.operators.reductions import total
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.sizes import hint
@@ -132,4 +132,7 @@ def _addmm(call: Call, bias: Shaped, a: Shaped, b: Shaped, *, beta: Any, alpha: 
     require(call.dtype != torch.float16 or alpha == 1, "the unscaled product may overflow")
     product, dims = _product(call, a, b)
     scaled = mul(product, alpha)
-    return (add(scaled, mul(bias.aligned(dims), beta)) if beta else scaled).arranged(dims)
+    if not beta:
+        return scaled.arranged(dims)
+    biased = add(scaled, mul(bias.aligned(dims), beta))
+    return (Bias.marked(biased) if rounds_early(call.dtype) else biased).arranged(dims)

@@ -11,7 +11,7 @@ from eqsat_fx.rewrites.axes import Axis, among, extent, fresh, without
 from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, opened
 from eqsat_fx.rewrites.lifting import Call, Shaped, lifts
 from eqsat_fx.rewrites.operators.contraction import contract
-from eqsat_fx.rewrites.operators.pointwise import add, mul, pointwise
+from eqsat_fx.rewrites.operators.pointwise import add, mul, pointwise, rounds_early
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.sizes import Shape, hint, product
 from eqsat_fx.rewrites.term import Matmul, Term, Work
@@ -73,6 +73,7 @@ def _convolution(call: Call, x: Shaped, w: Shaped, bias: Shaped | None, *rest: A
     geometry = tuple(map(tuple, (stride, padding, dilation)))
     plain = all(type(n) is int for n in (*stride, *padding, *dilation, groups))
     require(plain and not transposed and call.dtype.is_floating_point, "the convolution is unusual")
+    require(not (bias and rounds_early(call.dtype)), "the bias is added before rounding")
     dims = images, filters, *pixels = fresh(call.shape)
     if groups == 1 and set(w.shape[2:]) == set(stride) == {1} and set(padding) == {0}:
         channels = Axis(x.shape[1])

@@ -29,6 +29,8 @@ class Gather(Labelled):
     """`index` wraps a negative index, `index_select` rejects it, `_unsafe_index` checks nothing."""
     is_regular: bool = False
     """The places are linear in the result's axes, so Inductor reads them as it reads a view."""
+    sums_in: torch.dtype = torch.float32
+    """The backward adds up the gradients of a repeated index in this dtype, or a wider one."""
 
     @property
     def shows_strides(self) -> bool:
@@ -44,6 +46,8 @@ class Gather(Labelled):
         return self.built([x, *indices], [*before, *made, *after], coupled)
 
     def run(self, x: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
+        if x.requires_grad and x.dtype.itemsize < self.sums_in.itemsize:
+            return self.run(x.to(self.sums_in), *indices).to(x.dtype)
         (axes, *index_axes), result, coupled = self.fitted([x, *indices])
         before, after = _sides(axes, coupled)
         if axes != [*before, *coupled, *after]:

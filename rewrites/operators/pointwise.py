@@ -97,6 +97,28 @@ class Pointwise(Labelled):
         )
 
 
+@dataclass(frozen=True)
+class Bias(Pointwise):
+    """The addition in a half-precision `addmm`, whose product is not rounded before it.
+
+    It cannot run on its own: a matmul that adds it takes its place.
+    """
+
+    runnable: ClassVar[bool] = False
+
+    @staticmethod
+    def marked(addition: Indexed) -> Indexed:
+        return Indexed(Term(Bias(**vars(addition.term.op)), addition.term.operands), addition.axes)
+
+    @property
+    def plain(self) -> Pointwise:
+        return Pointwise(**vars(self))
+
+    @property
+    def shows_strides(self) -> bool:
+        return False
+
+
 def is_gathered(x: Term, depth: int = 3) -> bool:
     """True if the loop that reads `x` follows an index for each element."""
     x = source(x)
@@ -180,6 +202,11 @@ def pointwise(target: Any, *values: Any, result: Any = None, **keywords: Any) ->
         if not x.axes and (x.dtype, x.term.device) != (lead.dtype, lead.term.device)
     ]
     return _operator(target, values, keywords, result or lead.dtype, weak).apply(operands, [], [])
+
+
+def rounds_early(dtype: torch.dtype) -> bool:
+    """True if splitting a kernel in two would round what it keeps in float32 between them."""
+    return dtype.itemsize < 4 and setting.current().accurate
 
 
 def cast(x: Indexed, dtype: torch.dtype) -> Indexed:

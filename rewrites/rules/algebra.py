@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.axes import (
     Axes,
     among,
@@ -32,6 +33,8 @@ from eqsat_fx.rewrites.indexed import (
     source,
 )
 from eqsat_fx.rewrites.language import Same, named
+from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.operators.attention import Stage
 from eqsat_fx.rewrites.operators.constants import Constant
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
 from eqsat_fx.rewrites.operators.gather import Gather, Reached, TakeAlong
@@ -97,6 +100,7 @@ def _better_orders(inner: Opened, c: Indexed, over: Axes) -> Iterator[tuple[Inde
     Contract.using(Contract),
     law="(a @ b) @ c = a @ (b @ c)",
     example=Example(lambda a, b, c: a @ b @ c, (9, 2), (2, 9), (9, 2)),
+    loses=Loss.CANCELLATION | Loss.RANGE,
 )
 def reassociate(outer: Term, inner: Term) -> Equalities:
     f, g, c = _sides(outer, inner)
@@ -137,6 +141,7 @@ def _expands(term: Term) -> bool:
     Contract.using(named("mul", "div")),
     law="(a * s) @ c = (a @ c) * s, or a @ (s * c) where s has the summed axis",
     example=Example(lambda a, b, c: (2 * (a @ b)) @ c, (9, 2), (2, 9), (9, 2)),
+    loses=Loss.RANGE | Loss.ACCUMULATION,
 )
 def move_scale(product: Term, scaled: Term) -> Equalities:
     f, g, c = _sides(product, scaled)
@@ -164,6 +169,7 @@ def move_scale(product: Term, scaled: Term) -> Equalities:
     Contract.using(named("add", "sub")),
     law="(a + b) @ c = a @ c + b @ c",
     example=Example(lambda x, w, a, b: x @ (w + a @ b), (2, 9), (9, 9), (9, 2), (2, 9)),
+    loses=Loss.CANCELLATION | Loss.RANGE,
 )
 def distribute(product: Term, addition: Term) -> Term:
     f, g, c = _sides(product, addition)
@@ -185,6 +191,7 @@ _SHARED = Same()
     named("add", "sub").of(Contract.using(_SHARED), Contract.using(_SHARED)),
     law="x @ a + x @ b = x @ (a + b)",
     example=Example(lambda x, a, b: x @ a + x @ b, (9, 4), (4, 3), (4, 3)),
+    loses=Loss.ACCUMULATION,
 )
 def factor(addition: Term, left: Term, right: Term) -> Term:
     f = opened(addition)
@@ -202,6 +209,7 @@ def factor(addition: Term, left: Term, right: Term) -> Term:
     Contract.using(Concat),
     law="cat(a, b) @ w = a @ w[:n] + b @ w[n:]",
     example=Example(lambda u, x, w: torch.cat([u.expand(9, 4), x], 1) @ w, (1, 4), (9, 2), (6, 3)),
+    loses=Loss.ACCUMULATION,
 )
 def contract_pieces(product: Term, whole: Term) -> Term:
     require(len(whole.operands) <= MAX_PIECES, "there are too many pieces")
@@ -225,6 +233,7 @@ def contract_pieces(product: Term, whole: Term) -> Term:
     named("cast").of(Concat),
     law="cast(cat(a, b)) = cat(cast(a), cast(b))",
     example=Example(lambda u, x: torch.cat([u.expand(9, 4), x], 1).double(), (1, 4), (9, 2)),
+    loses=Loss.GRADIENT_SUM,
 )
 def cast_pieces(term: Term, whole: Term) -> Term:
     smaller = [_expands(source(x)) or source(x).numel != x.numel for x in whole.operands]
@@ -238,6 +247,7 @@ def cast_pieces(term: Term, whole: Term) -> Term:
     Structured.using(Gather),
     law="f(x[index]) = f(x)[index], if f treats that axis independently",
     example=Example(lambda x, i, w: x[(i > 0).long()] @ w, (2, 4), (9,), (4, 3)),
+    loses=Loss.GRADIENT_SUM,
 )
 def gather_later(term: Term, gather: Term) -> Term:
     require(_expands(gather), "the gather selects fewer elements than there are")
@@ -252,7 +262,7 @@ def gather_later(term: Term, gather: Term) -> Term:
         "the axis is read",
     )
     require(
-        term.op.runnable and not isinstance(term.op, Concat | Gather | TakeAlong),
+        not isinstance(term.op, Stage | Concat | Gather | TakeAlong),
         "it only moves data",
     )
     require(term.dtype.is_floating_point, "an unused row could divide by zero")
@@ -276,6 +286,12 @@ def _is_linear_in_a_contraction(term: Term, depth: int = 3) -> bool:
     return linear and any(_is_linear_in_a_contraction(x, depth - 1) for x in full)
 
 
+def _require_room(reduction: Term, grows: bool) -> None:
+    """Even `numerics="fast"`, which widens nothing, spares float16 a sum that the program lacks."""
+    is_widened = setting.current().accurate
+    require(is_widened or not grows or reduction.dtype != torch.half, "the sum may overflow")
+
+
 def _finished(reduction: Term, summed: Indexed, f: Opened) -> Term:
     return (
         div(summed, extent(leaves(f.coupled))) if reduction.op.name == "mean" else summed
@@ -287,10 +303,11 @@ def _finished(reduction: Term, summed: Indexed, f: Opened) -> Term:
     law="sum(a @ b, along an axis of a) = sum(a) @ b",
     example=Example(lambda x, w: F.linear(x, w).mean(0), (9, 4), (3, 4)),
     phase="recognise",
+    loses=Loss.CANCELLATION | Loss.RANGE,
 )
 def sum_of_contraction(reduction: Term, product: Term) -> Term:
     require(not is_needed(product), "the product is needed anyway")
-    require(reduction.op.name == "sum" or reduction.dtype != torch.float16, "the sum may overflow")
+    _require_room(reduction, reduction.op.name == "mean")
     f = opened(reduction)
     g = f.operands[0].open(product)
     a, b = g.operands
@@ -302,12 +319,12 @@ def sum_of_contraction(reduction: Term, product: Term) -> Term:
     law="sum(a + b) = sum(a) + sum(b), and sum(a * s) = sum(a) * s",
     example=Example(lambda x, w, b: F.linear(x, w, b).mean(0), (9, 4), (3, 4), (3,)),
     phase="recognise",
+    loses=Loss.CANCELLATION | Loss.RANGE,
 )
 def sum_of_linear(reduction: Term, term: Term) -> Term:
     require(_is_linear_in_a_contraction(term), "no contraction would get smaller")
-    require(
-        reduction.dtype.is_floating_point and reduction.dtype != torch.float16, "it may overflow"
-    )
+    require(reduction.dtype.is_floating_point, "it may overflow")
+    _require_room(reduction, True)
     f = opened(reduction)
     values = _uniform(f.operands[0].open(term))
     summed = [isinstance(x, Indexed) and x.varies_along(f.coupled) for x in values]
@@ -328,6 +345,7 @@ def sum_of_linear(reduction: Term, term: Term) -> Term:
     law="sum(a * b) = a @ b",
     example=Example(lambda a, b: (a[:, None] * b).sum(-1), (9, 4), (3, 4)),
     phase="recognise",
+    loses=Loss.ACCUMULATION,
 )
 def sum_of_product(reduction: Term, product: Term) -> Term:
     f = opened(reduction)
@@ -336,7 +354,7 @@ def sum_of_product(reduction: Term, product: Term) -> Term:
         all(isinstance(x, Indexed) and x.spans(f.coupled) for x in factors), "a factor is a scale"
     )
     require(reduction.dtype.is_floating_point and leaves(f.coupled), "it is no float product")
-    require(reduction.op.name == "sum" or reduction.dtype != torch.float16, "the sum may overflow")
+    _require_room(reduction, reduction.op.name == "mean")
     a, b = factors
     require(not same_set(a.axes, b.axes), "it is a dot product, which a loop does as well")
     is_matrix = all(without(x.axes, f.coupled) for x in factors)

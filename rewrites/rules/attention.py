@@ -16,6 +16,7 @@ from eqsat_fx.rewrites.axes import among, leaves, same_set, without
 from eqsat_fx.rewrites.indexed import Indexed, Opened, opened, source
 from eqsat_fx.rewrites.kernel_calls import kernel_calls
 from eqsat_fx.rewrites.language import EClass, member, named, operand, tagged
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.masks import is_training, stored
 from eqsat_fx.rewrites.operators.attention import (
     MODERATE,
@@ -31,6 +32,7 @@ from eqsat_fx.rewrites.operators.pointwise import (
     add,
     arguments,
     cast,
+    compare,
     conjunction,
     detach,
     div,
@@ -39,6 +41,7 @@ from eqsat_fx.rewrites.operators.pointwise import (
     pointwise,
     where,
 )
+from eqsat_fx.rewrites.operators.reductions import reduce
 from eqsat_fx.rewrites.ranges import ABSORBING, bounds
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Equalities, Example, Family
@@ -88,6 +91,11 @@ def _tensor(value: Any, like: Term) -> Indexed:
     return cast(value, like.dtype)
 
 
+def _is_by_a_number(term: Term, scores: Term) -> bool:
+    """The kernel applies a number itself, in float32."""
+    return all(number(x) is not None for x in step(term, scores)[3])
+
+
 def _scaled(parts: Parts, factor: float) -> Parts:
     require(math.isfinite(factor) and factor != 0, "the scale is zero or not finite")
     recipe = parts.recipe
@@ -116,6 +124,8 @@ def start_scores(product: Term) -> Term:
     named("mul", "div", "neg").using(Scores).given(feeds_softmax),
     law="scores(q, k, bias) * t = scores(q * t, k, bias * t)",
     example=Example(lambda q, k, v, t: (q @ k.mT * t / 3).softmax(-1) @ v, *QKV, (2, 1, 1)),
+    loses=Loss.HALF_RANGE,
+    is_harmless=_is_by_a_number,
 )
 def scale_scores(term: Term, scores: Term) -> Term:
     f, parts, place, others = step(term, scores)
@@ -273,6 +283,7 @@ def drop_weights(dropout: Term, weights: Term) -> Term:
     Contract.using(named("mul").using(Weights)),
     law="(weights * t) @ v = (weights @ v) * t or weights @ (t * v), as the axes of t allow",
     example=Example(lambda q, k, v, t: ((q @ k.mT).softmax(-1) * t) @ v, *QKV, (2, 1, 1)),
+    loses=Loss.HALF_RANGE,
 )
 def gate_weights(product: Term, gated: Term, weights: Term) -> Term:
     f = opened(product)
@@ -291,7 +302,7 @@ def gate_weights(product: Term, gated: Term, weights: Term) -> Term:
 
 @rule(
     Contract.using(named("where").using(Weights)),
-    law="where(m, weights, 0) @ v = where(m, weights @ v, 0) or weights @ (m * v)",
+    law="where(m, weights, 0) @ v = where(any(m), weights @ (m * v), 0)",
     example=Example(
         lambda q, k, v, m: (q @ k.mT).softmax(-1).masked_fill(m > 1, 0) @ v, *QKV, (5, 1)
     ),
@@ -304,10 +315,27 @@ def hide_weights(product: Term, hidden: Term, weights: Term) -> Term:
     require(number(zero) == 0 and w.dtype == product.dtype, "the weights are not zeroed")
     require(condition.dtype == torch.bool, "the condition is not boolean")
     kept = condition if first else negation(condition)
-    if not kept.varies_along(f.coupled):
-        return where(kept, contract(w, v, f.coupled), 0).arranged(f.result)
-    require(v.spans(kept.axes), "each weight has its own mask")
-    return contract(w, mul(v, cast(kept, v.dtype)), f.coupled).arranged(f.result)
+    shown = kept
+    if kept.varies_along(f.coupled):
+        require(v.spans(kept.axes), "each weight has its own mask")
+        shown, v = reduce("any", kept, among(kept.axes, f.coupled)), mul(v, cast(kept, v.dtype))
+    if not (w.term.requires_grad or v.term.requires_grad):
+        return where(shown, contract(w, v, f.coupled), 0).arranged(f.result)
+    attention = _without_nan_weights(Parts.of(w.open(weights)), v, f, shown)
+    return where(shown, attention, 0).arranged(f.result)
+
+
+def _without_nan_weights(parts: Parts, v: Indexed, f: Opened, shown: Indexed) -> Indexed:
+    """Hiding a row of NaN weights afterwards would still leave NaN in the gradient of v."""
+    require(same_set(f.coupled, parts.keys), "the product does not sum over the softmax's axis")
+    require(v.dtype == parts.q.dtype, "the two products run in different dtypes")
+    q = where(shown, parts.q, 0) if parts.q.spans(shown.axes) else parts.q
+    parts = parts.but(q=q, rest=[v])
+    if parts.recipe.dead_rows != "nan" or bounds(parts.bias).low > -math.inf:
+        return parts.staged(Attention, f.result, v.dtype)
+    peak = reduce("amax", parts.bias, among(parts.bias.axes, parts.keys))
+    poison = where(compare("eq", peak, -math.inf), constant(math.nan, v.dtype, v.term.device), 0)
+    return add(parts.but(dead_rows="zero").staged(Attention, f.result, v.dtype), poison)
 
 
 @rule(

@@ -4,8 +4,12 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from eqsat_fx.rewrites.indexed import Indexed, Opened, opened
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.indexed import Indexed, Opened, opened, source
 from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.operators.contraction import Contract
+from eqsat_fx.rewrites.operators.convolution import Convolve
 from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Example, Family
@@ -33,10 +37,21 @@ def _is_frozen(value: Any) -> bool:
     return value.term.facts.frozen if isinstance(value, Indexed) else isinstance(value, int | float)
 
 
+def _is_rounded(x: Term, depth: int = 4) -> bool:
+    """True for a product. Its error is in proportion to it, and so to any shift that cancels it."""
+    term = source(x)
+    if isinstance(term.op, Contract | Convolve) or not setting.current().accurate:
+        return True
+    varying = [y for y in term.operands if not y.facts.frozen]
+    is_affine = term.op.name in ("add", "sub", "mul", "div") and len(varying) == 1
+    return bool(is_affine and depth) and _is_rounded(varying[0], depth - 1)
+
+
 def _shift(x: Indexed, addition: Term) -> tuple[Indexed, Indexed]:
     require(x.term.equals(addition), "the shifted value is the frozen one")
     y, b = _with_frozen(x.open(addition))
     require(isinstance(b, Indexed) and b.axes, "the shift is one number")
+    require(_is_rounded(y.term), "the shift may cancel an exact value")
     return y, mul(b, -1 if addition.op.name == "sub" else 1)
 
 
@@ -46,6 +61,7 @@ def _shift(x: Indexed, addition: Term) -> tuple[Indexed, Indexed]:
     example=Example(
         lambda x, w, s: F.conv1d(x, w) * s, (2, 3, 8), (4, 3, 3), (4, 1), frozen=(1, 2)
     ),
+    loses=Loss.RANGE | Loss.ACCUMULATION,
 )
 def scale_weights(term: Term, linear: Term) -> Term:
     f = opened(term)
@@ -64,6 +80,7 @@ def scale_weights(term: Term, linear: Term) -> Term:
     example=Example(
         lambda x, w, b, s: (x @ w - b) * s, (5, 3), (3, 4), (4,), (4,), frozen=(1, 2, 3)
     ),
+    loses=Loss.RANGE | Loss.ACCUMULATION,
 )
 def scale_shift(term: Term, addition: Term) -> Term:
     f = opened(term)
@@ -77,6 +94,7 @@ def scale_shift(term: Term, addition: Term) -> Term:
     SHIFT.using(SHIFT),
     law="(x + a) + b = x + (a + b)",
     example=Example(lambda x, a, b: x + a - b, (5, 4), (4,), (4,), frozen=(1, 2)),
+    loses=Loss.ACCUMULATION,
 )
 def join_shifts(term: Term, addition: Term) -> Term:
     f = opened(term)

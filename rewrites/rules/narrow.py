@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from eqsat_fx.rewrites.axes import among, without
 from eqsat_fx.rewrites.indexed import Structured, opened
 from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.gather import Diagonal, Gather
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.refusal import Refusal, require
@@ -61,6 +62,7 @@ def _commuted(selection: Term, producer: Term) -> Term:
     law="f(x, y)[i] = f(x[i], y[i]), if f treats that axis independently",
     example=Example(lambda x, w: F.linear(x, w).tanh()[:, -1] * 2, (2, 9, 4), (3, 4)),
     together=lambda selection, producer: producer.number,
+    loses=Loss.GRADIENT_SUM,
 )
 def select_earlier(matches: Sequence[tuple[Term, ...]]) -> Equalities:
     selections = list({selection.eclass: selection for selection, _ in matches}.values())

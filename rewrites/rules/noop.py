@@ -4,6 +4,7 @@ import torch
 
 from eqsat_fx.rewrites.indexed import Labelled, View, opened
 from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.pointwise import arguments, cast
 from eqsat_fx.rewrites.operators.slices import Concat, Slice
@@ -65,6 +66,7 @@ def single_piece(whole: Term) -> Term:
     phase="normalise",
     exact=False,
     replaces=True,
+    loses=Loss.ACCUMULATION | Loss.GRADIENT_SUM,
 )
 def absorb_view(term: Term, view: Term) -> Term:
     require(isinstance(view.definition.op, View), "the operand was not written as a view")
@@ -78,6 +80,7 @@ def absorb_view(term: Term, view: Term) -> Term:
     example=Example(lambda x: torch.stack(x.unbind(1)).sin(), (4, 3)),
     phase="normalise",
     exact=False,
+    loses=Loss.ACCUMULATION | Loss.GRADIENT_SUM,
 )
 def see_through_view(term: Term, view: Term) -> Term:
     require(not isinstance(view.definition.op, View), "the operand was written as a view")

@@ -7,6 +7,7 @@ import torch
 from eqsat_fx.rewrites.axes import Axes, Axis, are_distinct, leaves, unify
 from eqsat_fx.rewrites.indexed import Indexed, opened
 from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.pointwise import arguments, cast, div
@@ -92,6 +93,7 @@ def _unshifted(shifted: Indexed, difference: Term, keys: Axes, result: Axes) -> 
     named("div").of(Contract.using(EXP), SUM),
     law="(exp(x) @ v) / sum(exp(x)) = softmax(x) @ v",
     example=Example(lambda x, v: x.exp() @ v / x.exp().sum(1, keepdim=True), (3, 4), (4, 5)),
+    loses=Loss.HALF_RANGE,
 )
 def normalise_first(quotient: Term, product: Term, exp: Term, total: Term) -> Term:
     _, (mixed, z), result, _ = opened(quotient)
