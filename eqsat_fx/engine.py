@@ -96,7 +96,7 @@ class Engine:
         self.seconds[step] = self.seconds.get(step, 0) + time.perf_counter() - start
 
     def encode(self) -> None:
-        frozen = {node for node in self.graph.nodes if node.name in self.job.frozen}
+        frozen = {x: self.job.frozen[x.name] for x in self.graph.nodes if x.name in self.job.frozen}
         self.encoded = encode(self.graph, self.egraph, Tracer(self.fake_mode), self.regions, frozen)
         lifted = [term for term in self.egraph.terms if not getattr(term.op, "parts", None)]
         cost.mark_summed_away(reversed(lifted))

@@ -14,11 +14,11 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.indexed import View
 from eqsat_fx.rewrites.losses import REFUSED, Loss
 from eqsat_fx.rewrites.operators.gather import Gather
-from eqsat_fx.rewrites.operators.pointwise import Bias
+from eqsat_fx.rewrites.operators.pointwise import Bias, converted
 from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.rule import Rule
 from eqsat_fx.rewrites.term import Term
-from eqsat_fx.rewrites.widening import Widening, converted
+from eqsat_fx.rewrites.widening import Widening
 
 Equality = tuple[Term, Term]
 

@@ -4,22 +4,17 @@ from dataclasses import replace
 
 import torch
 
-from eqsat_fx.rewrites.axes import Axis
 from eqsat_fx.rewrites.demand import is_needed
-from eqsat_fx.rewrites.indexed import Indexed, Structured, View
+from eqsat_fx.rewrites.indexed import Structured, View
 from eqsat_fx.rewrites.losses import REFUSED
 from eqsat_fx.rewrites.operators.constants import Constant, constant
 from eqsat_fx.rewrites.operators.contraction import Contract
-from eqsat_fx.rewrites.operators.pointwise import Bias, Pointwise, cast
+from eqsat_fx.rewrites.operators.pointwise import Bias, Pointwise, converted
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.term import Term
 
 _DEPTH = 3
 _ARITHMETIC = ("add", "sub", "mul", "div")
-
-
-def converted(x: Term, dtype: torch.dtype) -> Term:
-    return cast(Indexed(x, [Axis(x.numel)]), dtype).term
 
 
 class Widening:
@@ -57,15 +52,16 @@ class Widening:
         return Term(op, [self._widened(x, depth, under_bias) for x in term.operands])
 
     def _operand(self, term: Term, depth: int, under_bias: bool) -> Term:
+        # Spelled unlike a cast of the program's own, whose readers may count on the rounding.
+        plain = converted(term, self.wide)
+        rounded = Term(replace(plain.op, spelling=f"{plain.op.spelling} wide"), plain.operands)
+        self._known[term, under_bias] = rounded  # two views may define each other
         written = term.definition
         if isinstance(written.op, Constant | View):
             return self._rebuilt(written, depth, under_bias)
         is_product = isinstance(written.op, Contract)
         if is_product and under_bias:  # the program never rounds this product
             return self._rebuilt(written, 0, False)
-        # Spelled unlike a cast of the program's own, whose readers may count on the rounding.
-        plain = converted(term, self.wide)
-        rounded = Term(replace(plain.op, spelling=f"{plain.op.spelling} wide"), plain.operands)
         is_sum = written.op.name in _ARITHMETIC and not is_needed(term)
         uniform = all(x.dtype in (self.narrow, None) for x in written.operands)
         if not (depth and uniform and (is_product or is_sum)):

@@ -218,6 +218,12 @@ def cast(x: Indexed, dtype: torch.dtype) -> Indexed:
     return pointwise(CAST, x, result=dtype, dtype=dtype)
 
 
+def converted(x: Term, dtype: torch.dtype) -> Term:
+    """A cast of the flat value, which leaves its views where they are."""
+    flat = Indexed(x, [Axis(x.numel)])
+    return _operator(CAST, [flat], {"dtype": dtype}, dtype, ()).built([flat], flat.axes).term
+
+
 def add(a: Indexed, b: Any) -> Indexed:
     return pointwise(aten.add.Tensor, a, b)
 

@@ -3,6 +3,8 @@
 import math
 import random
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from unittest import mock
 
 import torch
@@ -15,12 +17,12 @@ from eqsat_fx.encode import Verbatim
 from eqsat_fx.fx_input import job_for
 from eqsat_fx.options import Options
 from tests.oracle import observe
+from tests.soundness.accuracy import inaccuracies
 from tests.soundness.costs import random_costs
-from tests.soundness.tensors import LAYOUTS, laid_out, mismatches
+from tests.soundness.symbolic import SymbolicTrace
+from tests.soundness.tensors import LAYOUTS, doubled, laid_out, mismatches, nudge_all
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
-ANY_FINITE = 1e30
-"""A tolerance that checks all but the digits. An infinite one, times a value of 0, is NaN."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Variant:
     dtype: torch.dtype = torch.float64
     gradients: bool = True
     for_inductor: bool = False
+    numerics: str = "fast"
+    """Any other is held to the contract's accuracy."""
+    spread: tuple[tuple[float, float], ...] = ((1, 0),)
+    """Scales and shifts, one for each argument. A shift repeats indices and empties masks."""
+    autocast: torch.dtype | None = None
+    frozen: bool = False
+    """All arguments but the first."""
+    symbolic: bool = False
+    """Optimized at the example's own sizes, and called at the variant's."""
+
+    @property
+    def coarsest(self):
+        return self.autocast or self.dtype
 
 
 class Trial:
@@ -41,15 +56,18 @@ class Trial:
     def __init__(self, rule, variant, rules=None):
         self.rule, self.example, self.variant = rule, rule.example, variant
         self.options = {"rules": rules, "extraction": "greedy", "strict": True}
+        self.options |= {"numerics": variant.numerics, "check": False}
         self.is_joint = "joint" in self.example.graph
         self.differentiable = (
             variant.gradients
             and rule.keeps_gradients
-            and not (self.is_joint or rule.example.frozen)
+            and not (self.is_joint or rule.example.frozen or variant.frozen)
         )
         rng = random.Random(f"{rule.name} {variant}")
         self.shapes = self._shapes(rng)
-        self.layouts = [rng.choice(LAYOUTS[: 1 + 4 * variant.resized]) for _ in self.shapes]
+        layouts = LAYOUTS[: 1 + 4 * (variant.resized and not variant.symbolic)]
+        self.layouts = [rng.choice(layouts) for _ in self.shapes]
+        self.spreads = [rng.choice(variant.spread) for _ in self.shapes]
         self.spoilt = rng.randrange(len(self.shapes)), rng.randrange(1 << 16)
 
     def _shapes(self, rng):
@@ -68,39 +86,58 @@ class Trial:
             return shapes
         return declared
 
-    def make(self, dtype=None):
+    def make(self, nudge=0, exactly=False, shapes=None):
         variant = self.variant
         rng = torch.Generator().manual_seed(variant.seed)
-        args = [torch.randn(shape, generator=rng, dtype=torch.float64) for shape in self.shapes]
+        args = [
+            torch.randn(shape, generator=rng, dtype=torch.float64)
+            for shape in shapes or self.shapes
+        ]
+        args = [x * scale + shift for x, (scale, shift) in zip(args, self.spreads)]
         if variant.edge_value is not None and (x := args[self.spoilt[0]]).numel():
             x.view(-1)[self.spoilt[1] % x.numel()] = variant.edge_value
-        args = [x.to(variant.dtype).to(dtype or variant.dtype) for x in args]
-        args = [laid_out(x, layout) for x, layout in zip(args, self.layouts)]
-        if not self.is_joint:
-            return self.example.function, [x.requires_grad_(self.differentiable) for x in args]
-        shape = self.example.function(*args).shape
-        tangent = torch.randn(shape, generator=rng).to(variant.dtype).to(args[0].dtype)
-        return self._with_backward, [*args, tangent]
+        args = [laid_out(x.to(variant.dtype), layout) for x, layout in zip(args, self.layouts)]
+        function = self.example.function if exactly or not variant.autocast else self._autocast
+        if self.is_joint:
+            result = function(*args)
+            tangent = torch.randn(result.shape, generator=rng).to(variant.coarsest)
+            function, args = partial(self._with_backward, function), [*args, tangent.to(result)]
+        nudge_all(args, nudge, variant.autocast)
+        args = [x.requires_grad_(self.differentiable) for x in args]
+        return function, list(map(doubled, args)) if exactly else args
 
-    def _with_backward(self, *args):
+    def _autocast(self, *args):
+        with torch.autocast("cpu", self.variant.autocast):
+            return self.example.function(*args)
+
+    def observed(self, wrap=lambda function: function, **changes):
+        return observe(
+            lambda: self.make(**changes), wrap, self.differentiable, self.variant.coarsest
+        )
+
+    def _with_backward(self, function, *args):
         with torch.enable_grad():
             primals = [x.detach().requires_grad_() for x in args[:-1]]
-            result = self.example.function(*primals)
+            result = function(*primals)
             gradients = torch.autograd.grad(result, primals, args[-1], allow_unused=True)
         return result.detach(), *(x for x in gradients if x is not None)
 
     def optimized(self, function, args, **options):
-        decomposed = self.example.graph == "decomposed joint"
-        traced = make_fx(
-            lambda *inputs: function(*inputs),
-            select_decomp_table() if decomposed else None,
-            pre_dispatch=not self.is_joint,
-        )(*args)
+        table = select_decomp_table() if self.example.graph == "decomposed joint" else None
+        if self.variant.symbolic:
+            _, args = self.make(shapes=self.example.shapes)
+            trace = SymbolicTrace(lambda *inputs: function(*inputs), args, decompositions=table)
+            sizes = dict(zip(chain(*self.example.shapes), chain(*self.shapes), strict=True))
+            trace.require(sizes.get)
+            traced = trace.module
+        else:
+            traced = make_fx(lambda *x: function(*x), table, pre_dispatch=not self.is_joint)(*args)
         inputs = traced.graph.find_nodes(op="placeholder")
         if self.is_joint:
             inputs[-1].name = "tangents"
         stage = "joint" if self.is_joint else "forward" if self.differentiable else "inference"
-        frozen = {inputs[i].name: args[i] for i in self.example.frozen}
+        places = range(1, len(self.shapes)) if self.variant.frozen else self.example.frozen
+        frozen = {inputs[i].name: args[i] for i in places}
         job = replace(job_for(traced, args), stage=stage, frozen=frozen)
         inside = self.variant.for_inductor
         job = replace(job, for_inductor=inside, portable=not inside)
@@ -133,12 +170,11 @@ class Trial:
         def wrap(function):
             return lambda *args: self.optimized(function, args, **options)(*args)
 
-        want, got = (observe(self.make, w, self.differentiable) for w in (lambda f: f, wrap))
+        want, got = self.observed(), self.observed(wrap)
         if options.get("numerics") == "exact":
             return mismatches(want, got, 0)
-        if self.variant.dtype not in TOLERANCES:
-            truth = observe(lambda: self.make(torch.float64), lambda f: f, self.differentiable)
-            return mismatches(want, got, ANY_FINITE) + _less_accurate(truth[0], want[0], got[0])
+        if self.variant.numerics != "fast":
+            return inaccuracies(self.observed, want, got, self.variant.coarsest)
         if self._reorders_non_finite_values and not _is_finite(want[0]):
             # A limit of the kernel: it gives 0 for a row that an infinite q or k makes all -inf.
             excused = (
@@ -159,14 +195,3 @@ class Trial:
 
 def _is_finite(observed):
     return all(x.isfinite().all() for name, x in observed.items() if name.startswith("out"))
-
-
-def _less_accurate(truth, eager, ours):
-    """In half precision two right answers are far apart, so each is compared with float64's."""
-    found = []
-    for name, exact in truth.items():
-        if exact.numel():
-            theirs, mine = ((x[name].double() - exact).abs().max() for x in (eager, ours))
-            if mine > 4 * theirs + 4 * torch.finfo(torch.bfloat16).eps * exact.abs().max():
-                found.append(f"{name}: off by {mine:.3g}, where eager is off by {theirs:.3g}")
-    return found

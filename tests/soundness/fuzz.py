@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -25,13 +26,16 @@ from eqsat_fx.options import Options
 from eqsat_fx.rewrites import onednn_kernels
 from tests.oracle import observe
 from tests.rebuilt import Rebuilt
+from tests.soundness.accuracy import inaccuracies
 from tests.soundness.costs import random_costs
 from tests.soundness.motifs import draw
 from tests.soundness.programs import N, Program
-from tests.soundness.tensors import mismatches
+from tests.soundness.symbolic import GuardFails, SymbolicTrace
+from tests.soundness.tensors import doubled, mismatches, nudge_all
 
-FAST_ROUTES = ("symbolic_trace", "symbolic_trace", "make_fx", "frozen")
+FAST_ROUTES = ("symbolic_trace", "symbolic_trace", "make_fx", "frozen", "symbolic")
 COMPILED_ROUTES = ("both stages", "joint stage", "inference", "dynamic")
+INDUCTOR_ROUTES = ("inductor", "inductor, frozen", "inductor, dynamic", "inductor, dynamic")
 ONEDNN_AT_ANY_SIZE = {
     "is_faster": torch.backends.mkldnn.is_available,
     "LEAST_WORK": 0,
@@ -48,46 +52,72 @@ class Case:
     cost_seed: int | None
     """None for the analytic cost model."""
     options: dict = field(default_factory=dict)
+    hostile: bool = False
+    """Its values are extreme, so it is judged by its error against float64."""
 
     @staticmethod
-    def drawn(rng, routes):
+    def drawn(rng, routes, hostile=False):
         route = rng.choice(routes)
         grad = route.endswith(("stage", "stages")) or rng.random() < 0.7
         options = {"extraction": "exact" if rng.random() < 0.1 else "greedy"}
         options |= {"numerics": "exact"} if rng.random() < 0.08 else {}
+        options |= {"numerics": "fast"} if not hostile and rng.random() < 0.5 else {}
         cost_seed = rng.randrange(1 << 30) if rng.random() < 0.85 else None
-        grad &= route not in ("frozen", "inference")
-        return Case(draw(rng), route, grad, cost_seed, options)
+        grad &= not route.endswith(("frozen", "inference"))
+        program = draw(rng, hostile)
+        if hostile and program.dtype == torch.float32 and rng.random() < 0.35:
+            program = replace(program, autocast=rng.choice([torch.bfloat16, torch.float16]))
+            route = "make_fx" if route == "symbolic_trace" else route
+        return Case(program, route, grad, cost_seed, options, hostile)
+
+    @property
+    def is_dynamic(self):
+        return self.route.endswith(("dynamic", "symbolic"))
 
     def __str__(self):
         return f"# {self.route}, grad={self.grad}, {self.cost_seed}, {self.options}\n{self.program}"
 
-    def observed(self, wrap, n=N, nudge=0):
+    def arguments(self, n=N):
+        return [torch.zeros(n)] * self.is_dynamic + self.program.arguments(self.grad, n)
+
+    def observed(self, wrap=lambda function: function, n=N, nudge=0, exactly=False):
+        """`nudge` moves the inputs by about so many roundings. `exactly` computes in float64."""
+
         def make():
-            args = self.program.arguments(self.grad, n)
-            for x in args if nudge else ():
-                if x.is_floating_point() and 0 not in x.stride():
-                    x.data *= 1 + nudge * torch.finfo(x.dtype).eps * torch.randn_like(x)
-            if self.route != "dynamic":
-                return self.program.function(), args
-            args.insert(0, torch.zeros(n))
-            for x in args:
+            args = self.arguments(n)
+            nudge_all(args, nudge, self.program.autocast)
+            for x in args if self.route.endswith("dynamic") else ():
                 for dim in (i for i, size in enumerate(x.shape) if size and size % n == 0):
                     torch._dynamo.maybe_mark_dynamic(x, dim)
-            return self.program.function(dynamic=True), args
+            program = self.program.in_float64() if exactly else self.program
+            return program.function(self.is_dynamic), list(map(doubled, args)) if exactly else args
 
-        return observe(make, wrap, self.grad)
+        return observe(make, wrap, self.grad, self.program.coarsest)
 
     def sizes(self):
         """The values of `n` at which eager runs."""
         found = []
-        for n in (N, 11)[: 1 + (self.route == "dynamic")]:
+        for n in (N, 11, 17)[: 1 + 2 * self.is_dynamic]:
             try:
-                self.observed(lambda function: function, n)
+                self.observed(n=n)
+                self.observed(n=n, exactly=self.hostile)
             except Exception:
                 break
             found.append(n)
         return found
+
+
+class Frozen(torch.nn.Module):
+    """A function, all of whose arguments but the first are weights."""
+
+    def __init__(self, function, weights):
+        super().__init__()
+        self.function, self.count = function, len(weights)
+        for i, weight in enumerate(weights):
+            self.register_buffer(f"weight{i}", weight)
+
+    def forward(self, x):
+        return self.function(x, *(getattr(self, f"weight{i}") for i in range(self.count)))
 
 
 class Runner:
@@ -100,10 +130,40 @@ class Runner:
         self.compiled, self.reports = None, []
 
     def __call__(self, function):
-        if self.case.route in FAST_ROUTES:
+        route = self.case.route
+        if route == "symbolic":
+            return lambda *args: self._symbolic(function, args)(*args)
+        if route in FAST_ROUTES:
             return lambda *args: self._optimized(function)(*args)
-        self.compiled = self.compiled or self.rebuilt(function)
+        if route == "inductor, frozen":
+            return lambda x, *weights: self._frozen(function, x, weights)
+        build = self._inductor if route in INDUCTOR_ROUTES else self.rebuilt
+        self.compiled = self.compiled or build(function)
         return self.compiled
+
+    def _inductor(self, function):
+        torch.compiler.reset()
+        options = {"strict": True, **self.case.options}
+        ours = {} if self.plain else {"backend": "eqsat", "options": options}
+        return torch.compile(function, **ours)
+
+    def _frozen(self, function, x, weights):
+        with torch._inductor.config.patch(freezing=True):
+            return self._inductor(Frozen(function, weights))(x)
+
+    def _symbolic(self, function, args):
+        """Traced and optimized once, with a symbol for each size that is a multiple of `n`."""
+        if self.compiled is None:
+            self.trace = SymbolicTrace(function, args, lambda size: size % N == 0)
+            traced = self.trace.module
+            self.compiled = traced if self.plain else self._result(traced, self.case.arguments())
+        self.trace.require(lambda size: size if size % N else size // N * len(args[0]))
+        return self.compiled
+
+    def _result(self, traced, args):
+        result = eqsat_fx.optimize(traced, args, strict=True, **self.case.options)
+        self.reports.append(result.report)
+        return result.module
 
     def _optimized(self, function):
         case = self.case
@@ -117,9 +177,7 @@ class Runner:
             FakeTensorProp(traced, FakeTensorMode(allow_non_fake_inputs=True)).propagate(*args)
             return traced
         if case.route != "frozen":
-            result = eqsat_fx.optimize(traced, args, strict=True, **case.options)
-            self.reports.append(result.report)
-            return result.module
+            return self._result(traced, args)
         names = [node.name for node in traced.graph.find_nodes(op="placeholder")]
         job = replace(
             job_for(traced, args), stage="inference", frozen=dict(zip(names[1:], args[1:]))
@@ -136,23 +194,28 @@ class Runner:
         if case.options.get("numerics") == "exact" and case.route in FAST_ROUTES:
             tolerance = 0
         for n in sizes:
-            want = case.observed(lambda function: function, n)
+            want = case.observed(n=n)
             try:
                 with (
                     nullcontext() if case.cost_seed is None else random_costs(case.cost_seed),
                     mock.patch.multiple(onednn_kernels, **ONEDNN_AT_ANY_SIZE),
                 ):
                     got = case.observed(self, n)
+            except GuardFails:
+                break
             except Exception as error:
                 frames = traceback.extract_tb(
                     getattr(error, "inner_exception", error).__traceback__
                 )
                 place = " < ".join(f"{f.name}:{f.lineno}" for f in frames[::-1] if "eqsat" in f[0])
                 return [f"{type(error).__name__}: {str(error)[:300]} at {place[:200]}"]
+            if case.hostile and tolerance:
+                found += inaccuracies(partial(case.observed, n=n), want, got, case.program.coarsest)
+                continue
             differing = mismatches(want, got, tolerance)
             for nudge in (1, 4, 16) if differing and tolerance else ():
                 # A value that eager itself moves for a rounding error in the input proves nothing.
-                nudged = case.observed(lambda function: function, n, nudge)
+                nudged = case.observed(n=n, nudge=nudge)
                 unstable = mismatches(want, nudged, tolerance / 4)
                 differing = [x for x in differing if x not in unstable or "values" not in x]
             found += differing
@@ -194,7 +257,10 @@ def main():
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--compiled", type=float, default=0.05, help="share run by torch.compile")
+    parser.add_argument("--inductor", type=float, default=0, help="share compiled by Inductor too")
+    parser.add_argument("--hostile", type=float, default=0.75, help="share with hostile values")
     parser.add_argument("--shrink", type=int, default=60, help="attempts to shrink a failure")
+    parser.add_argument("--verbose", action="store_true", help="list torch's own faults too")
     given = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -202,9 +268,13 @@ def main():
     verdicts, rules, deadline = Counter(), Counter(), time.monotonic() + given.seconds
     for seed in range(given.seed, given.seed + given.count):
         rng = random.Random(seed)
-        case = Case.drawn(rng, COMPILED_ROUTES if rng.random() < given.compiled else FAST_ROUTES)
+        routes = COMPILED_ROUTES if rng.random() < given.compiled else FAST_ROUTES
+        routes = INDUCTOR_ROUTES if rng.random() < given.inductor else routes
+        case = Case.drawn(rng, routes, hostile=rng.random() < given.hostile)
         verdict, faults, reports = judge(case)
         verdicts[verdict] += 1
+        if verdict == "inherited" and given.verbose:
+            print(f"seed {seed}, {case.route}, inherited: {faults}", flush=True)
         rules.update({rule for x in reports for rewrite in x.rewrites for rule in rewrite.rules})
         if verdict == "wrong":
             print(f"\nseed {seed}: {faults}\n{shrunk(case, given.shrink)}", flush=True)

@@ -169,6 +169,32 @@ def algebra(d):
     return project(d, d.let(f"torch.cat([{piece}, {x}], {d.one_of(-1, -1, 0)})"))
 
 
+def linear_chain(d):
+    """Steps across which a law of linearity moves a product, a sum, a gather or a scale."""
+
+    def difference(d, x):
+        return d.let(f"{gather(d, x)} - {d.like(x.shape[-1:])}")
+
+    def scaled(d, x):
+        by = d.one_of(d.like(x.shape[-1:]), d.like(d.broadcastable(x.shape)), 1e-3, 300)
+        return d.let(f"{x} {d.one_of(*'*/+-')} {by}")
+
+    def summed(d, x):
+        return d.let(f"{x}.{d.one_of('sum', 'mean')}({d.dim(x)})")
+
+    def repeated(d, x):
+        return d.let(f"{x}.expand({spelled([d.size(), *x.shape])})")
+
+    def widened(d, x):
+        return d.let(f"{d.one_of(gather, repeated)(d, d.let(f'{x}.double()'))}.to({d.dtype})")
+
+    x = d.value(2)
+    for _ in range(d.one_of(2, 3, 3, 4)):
+        steps = *[project] * 4, *[scaled] * 3, difference, gather, summed, repeated, widened
+        x = d.one_of(*steps)(d, x) if x.rank else x
+    return d.let(f"{x}.clamp(-5, 5)") if d.chance(0.1) else x
+
+
 def join(d, pieces=None):
     if pieces is None:
         x = d.value()
@@ -265,6 +291,7 @@ def _adjusted_scores(d, s):
             return d.let(d.one_of(f"{s} + {bias}", f"{bias} - {s}", f"{s} - {bias}"))
         case "fill":
             mask = _mask(d, s.shape)
+            d.masks.append(mask)
             forms = f"{s}.masked_fill(~{mask}, {fill})", f"torch.where({mask}, {s}, {fill})"
             return d.let(d.one_of(*forms, f"{s}.clone().masked_fill_({mask}, {fill})"))
         case "added mask":
@@ -297,6 +324,9 @@ def attention(d):
     p = softmax(d, s, -2 if d.chance(0.08) else -1)
     if d.chance(0.15):
         p = d.one_of(binary, unary, lambda _, y: d.let(f"{y}.mT"))(d, p)
+    elif d.chance(0.2):
+        hidden = d.input(d.broadcastable(p.shape), torch.bool, dead_row=d.chance(0.3))
+        p = d.let(f"{p}.masked_fill(~{d.one_of(hidden, *d.masks[-1:] * 2)}, 0)")
     return d.let(f"{p} @ {v}")
 
 
@@ -412,12 +442,13 @@ MOTIFS = (
 )
 
 
-def draw(rng):
-    d = Draft(rng)
-    wanted = rng.randint(2, 5)
+def draw(rng, hostile=False):
+    d = Draft(rng, hostile)
+    # What follows a large value amplifies or hides its error, so hostile programs are shorter.
+    wanted = rng.randint(1, 3) if hostile else rng.randint(2, 5)
     for _ in range(4 * wanted):
         with suppress(Rejected):
-            x = rng.choice(MOTIFS)(d)
+            x = rng.choice([*MOTIFS, *[linear_chain] * 12 * hostile])(d)
             if x.tensor.dtype == d.dtype and x.tensor.numel():
                 # Keeps values near 1, where one tolerance suits them all.
                 peak = x.tensor.detach().abs().nan_to_num(0, 0).max()

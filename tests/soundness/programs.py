@@ -13,6 +13,7 @@ from tests.soundness.tensors import LAYOUTS, laid_out
 N = 7
 """The size that is symbolic under dynamic shapes. Source spells it `n`."""
 MAX_ELEMENTS = 6000
+HOSTILE_DTYPES = [torch.float32] * 2 + [torch.float16, torch.bfloat16]
 NAMESPACE = {"torch": torch, "F": F, "inf": math.inf}
 
 
@@ -26,18 +27,28 @@ class Input(NamedTuple):
     """The range of an integer."""
     dead_row: bool = False
     """A mask whose first row is all False."""
+    empty_item: bool = False
+    """A mask whose first item is all False."""
+    scale: float = 0.7
+    shift: float = 0
+    zeros: float = 0
+    """The share of a float's elements that are 0."""
 
     def tensor(self, seed, n=N):
         rng = torch.Generator().manual_seed(seed)
         shape = [size // N * n if size % N == 0 else size for size in self.shape]
         if self.dtype.is_floating_point:
-            x = torch.randn(shape, generator=rng, dtype=torch.float64) * 0.7
+            x = torch.randn(shape, generator=rng, dtype=torch.float64) * self.scale + self.shift
+            x = x.clamp(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
+            x = x * (torch.rand(shape, generator=rng) >= self.zeros) if self.zeros else x
         elif self.dtype == torch.bool:
             x = torch.rand(shape, generator=rng) < 0.7
         else:
             x = torch.randint(self.low, self.high, shape, generator=rng)
         if self.dead_row and x.dim() > 1:
             x[..., :1, :] = False
+        if self.empty_item and x.dim():
+            x[:1] = False
         return laid_out(x.to(self.dtype), self.layout)
 
 
@@ -47,11 +58,19 @@ class Program:
     """The seed and the description of each argument."""
     lines: tuple[str, ...]
     outputs: tuple[str, ...]
+    dtype: torch.dtype = torch.float64
+    autocast: torch.dtype | None = None
+
+    @property
+    def coarsest(self):
+        return self.autocast or self.dtype
 
     def source(self, dynamic=False):
         names = ["sized"] * dynamic + list(self.inputs)
         size = f"n = {'sized.shape[0]' if dynamic else N}"
         body = [size, *self.lines, f"return ({', '.join(self.outputs)},)"]
+        if self.autocast:
+            body = [f"with torch.autocast('cpu', {self.autocast}):", *(f"    {x}" for x in body)]
         return "\n    ".join([f"def program({', '.join(names)}):", *body])
 
     def function(self, dynamic=False):
@@ -65,6 +84,12 @@ class Program:
             for seed, x in self.inputs.values()
         ]
 
+    def in_float64(self):
+        """For arguments in float64. Its constants and its lossy casts stay as they are."""
+        own = re.compile(rf"(?<=to\(){self.dtype}|(?<=dtype=){self.dtype}")
+        lines = tuple(own.sub("torch.float64", line) for line in self.lines)
+        return replace(self, lines=lines, autocast=None)
+
     def pruned(self):
         """Without the statements and inputs that no output or write depends on."""
         needed, lines = set(self.outputs), []
@@ -73,7 +98,7 @@ class Program:
                 lines.insert(0, line)
                 needed.update(re.findall(r"\b[iv]\d+\b", line))
         inputs = {name: x for name, x in self.inputs.items() if name in needed}
-        return Program(inputs or dict([*self.inputs.items()][:1]), tuple(lines), self.outputs)
+        return replace(self, inputs=inputs or dict([*self.inputs.items()][:1]), lines=tuple(lines))
 
     def smaller(self):
         """Programs that are one step simpler."""
@@ -90,7 +115,9 @@ class Program:
 
     def __str__(self):
         notes = [
-            f"# {name}: {list(x.shape)} {x.dtype} {x.layout}" + " requires_grad" * x.requires_grad
+            f"# {name}: {list(x.shape)} {x.dtype} {x.layout}"
+            + " requires_grad" * x.requires_grad
+            + f" {x.scale:g} * normal + {x.shift:g}" * ((x.scale, x.shift) != (0.7, 0))
             for name, (_, x) in self.inputs.items()
         ]
         return "\n".join([*notes, self.source()])
@@ -119,11 +146,13 @@ class Value(NamedTuple):
 class Draft:
     """A program that is being written. `rng` is a `random.Random`."""
 
-    def __init__(self, rng):
-        self.rng = rng
-        self.dtype = rng.choice([torch.float64] * 3 + [torch.float32])
+    def __init__(self, rng, hostile=False):
+        self.rng, self.hostile = rng, hostile
+        self.dtype = rng.choice(
+            HOSTILE_DTYPES if hostile else [torch.float64] * 3 + [torch.float32]
+        )
         self.scope = dict(NAMESPACE, n=N)
-        self.inputs, self.lines, self.values = {}, [], []
+        self.inputs, self.lines, self.values, self.masks = {}, [], [], []
 
     def one_of(self, *choices):
         return self.rng.choice(choices)
@@ -132,6 +161,8 @@ class Draft:
         return self.rng.random() < probability
 
     def size(self):
+        if self.hostile and self.chance(0.08):
+            return self.one_of(40, 300)  # long enough for a sum to go wrong
         return 0 if self.chance(0.004) else self.one_of(2, 3, 4, 4, 6, 8, 12, 1, N, N)
 
     def sizes(self, rank):
@@ -148,10 +179,28 @@ class Draft:
             raise Rejected
         layout = self.rng.choice(LAYOUTS) if self.chance(0.3) else "contiguous"
         trainable = traits.pop("requires_grad", dtype.is_floating_point and self.chance(0.8))
+        traits |= self._hostile_traits(dtype, traits) if self.hostile else {}
         described = Input(tuple(shape), dtype, layout, trainable, **traits)
         self.inputs[name] = len(self.inputs), described
         self.scope[name] = described.tensor(len(self.inputs) - 1).requires_grad_(trainable)
         return Value(name, self.scope[name])
+
+    def _hostile_traits(self, dtype, traits):
+        if dtype == torch.bool:
+            return {"empty_item": self.chance(0.3)}
+        if not dtype.is_floating_point:  # repeated indices
+            high = min(traits.get("high", 2), traits.get("low", 0) + self.one_of(1, 2))
+            return {"high": high} if self.chance(0.4) else {}
+        if self.chance(0.55):
+            return {}
+        limits = torch.finfo(dtype)
+        far = 0.05 / limits.eps if dtype == torch.float32 else 0.3 / limits.eps
+        huge, tiny = (200, 1e-3) if dtype == torch.float16 else (1e6, 1e-6)
+        offsets = [{"shift": self.one_of(far, -far, far**0.5)}] * 3
+        extremes = [{"scale": x} for x in (huge, tiny, huge**0.5)]
+        if dtype == torch.float16:
+            extremes += [{"scale": limits.max / 8}, {"scale": limits.tiny}]
+        return self.one_of(*offsets, *extremes, {"zeros": 0.3})
 
     def let(self, expression):
         name = f"v{len(self.lines)}"
@@ -194,7 +243,7 @@ class Draft:
         loose = [x for x in self.values[:-1] if x.name not in read and self.chance(0.6)]
         middle = [self.rng.choice(self.values) for _ in range(self.one_of(0, 0, 0, 1, 1, 2))]
         outputs = tuple(x.name for x in (last, *loose, *middle))
-        return Program(self.inputs, tuple(self.lines), outputs).pruned()
+        return Program(self.inputs, tuple(self.lines), outputs, self.dtype).pruned()
 
 
 def spelled(sizes):

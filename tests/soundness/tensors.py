@@ -19,6 +19,24 @@ def laid_out(x, layout):
     return x[:1].clone().expand(x.shape)
 
 
+def doubled(x):
+    """A float in float64, with the same strides."""
+    if not x.is_floating_point():
+        return x
+    storage = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).double()
+    wide = storage.as_strided(x.shape, x.stride(), x.storage_offset())
+    return wide.detach().requires_grad_(x.requires_grad)
+
+
+def nudge_all(tensors, roundings, autocast=None):
+    """Moves each float by about so many roundings, in place."""
+    rng = torch.Generator().manual_seed(int(100 * roundings))
+    for x in (x for x in tensors if roundings and x.is_floating_point() and x.numel()):
+        x = x.data[:1] if 0 in x.stride() else x.data
+        eps = max(torch.finfo(dtype).eps for dtype in (x.dtype, autocast or x.dtype))
+        x *= 1 + roundings * eps * torch.randn(x.shape, generator=rng, dtype=torch.float64)
+
+
 def mismatches(want, got, tolerance):
     """How two results of `oracle.observe` differ. At a tolerance of 0, every bit counts."""
     (want, want_facts), (got, got_facts) = want, got

@@ -31,10 +31,26 @@ def test_optimize(rng):
     assert_equals_eager(Case.drawn(rng, FAST_ROUTES))
 
 
+@settings(max_examples=100, **SEEDED)
+@given(st.randoms(use_true_random=False))
+def test_optimize_on_hostile_values(rng):
+    assert_equals_eager(Case.drawn(rng, FAST_ROUTES, hostile=True))
+
+
+def test_hostile_values_expose_laws_that_are_not_held_to_eagers_accuracy():
+    for seed in range(2000):
+        case = Case.drawn(random.Random(seed), ["make_fx"], hostile=True)
+        if "@" in str(case) and "softmax" not in str(case):
+            options = {"numerics": "fast", "extraction": "greedy", "check": False}
+            if judge(replace(case, options=options))[0] == "wrong":
+                return assert_equals_eager(case)
+    pytest.fail("no loss of accuracy was noticed")
+
+
 @pytest.mark.parametrize("route", COMPILED_ROUTES)
 def test_backend(route):
-    for seed in range(2):
-        assert_equals_eager(Case.drawn(random.Random(f"{route} {seed}"), [route]))
+    for hostile in (False, True):
+        assert_equals_eager(Case.drawn(random.Random(f"{route} {hostile}"), [route], hostile))
 
 
 planted = Family("planted", phase="recognise")
@@ -97,7 +113,7 @@ def test_unsound_rule_is_caught_by_random_programs(rule):
         case = Case.drawn(random.Random(seed), FAST_ROUTES)
         # Drawing is cheap, so only programs on which the rule might fire are run.
         if tell_tale.get(rule, "True) + 1)") in str(case):
-            options = {"rules": ["all", rule], "extraction": "greedy"}
+            options = {"rules": ["all", rule], "extraction": "greedy", "check": False}
             verdict, faults, _ = judge(replace(case, options=options))
             if verdict == "wrong" and any("values" in fault for fault in faults):
                 return

@@ -19,6 +19,7 @@ from eqsat_fx.options import Options
 from eqsat_fx.rewrites.operators.epilogue import KERNELS
 from eqsat_fx.rewrites.rules import RULES
 from tests.soundness.declared import Trial, Variant
+from tests.soundness.symbolic import GuardFails
 
 pytestmark = pytest.mark.usefixtures("onednn")
 ROUNDS = int(os.environ.get("EQSAT_ROUNDS", 1))
@@ -46,9 +47,30 @@ def variants(rule, seed):
     yield like(resized=True, gradients=False)
     yield like(resized=True, edge_size=1, dtype=torch.float32)
     yield like(resized=True, edge_size=0)
-    yield like(resized=True, dtype=torch.bfloat16)
+    yield like(resized=True, dtype=torch.bfloat16, numerics="rounding")
     yield like(edge_value=math.nan)
     yield like(edge_value=(-math.inf, math.inf, 0.0)[seed % 3])
+
+
+def hostile_variants(rule, seed):
+    like = partial(replace, home(rule), seed=seed, numerics="rounding", dtype=torch.float32)
+    far = (1, 0), (1, 1e4), (1, -1e4)
+    yield like(spread=far)
+    yield like(spread=far, frozen=True)
+    yield like(spread=((1, 0), (1, 40), (1, -40)), dtype=torch.bfloat16)
+    yield like(spread=((1, 0), (1, 8)), autocast=torch.bfloat16)
+    if runs_in_float16(rule.example):
+        limits = (1e-3, 0), (300, 0), (1e4, 0)
+        yield like(spread=limits, dtype=torch.float16, frozen=seed % 2 == 1)
+
+
+def runs_in_float16(example):
+    """Eager rejects a constant such as -1e9."""
+    try:
+        example.function(*(torch.ones(shape, dtype=torch.float16) for shape in example.shapes))
+    except RuntimeError:
+        return False
+    return True
 
 
 def test_names_are_unique():
@@ -89,6 +111,26 @@ def test_rule_holds_for_other_sizes_strides_dtypes_and_values(rule):
         for variant in variants(rule, seed):
             trial = Trial(rule, variant)
             assert not trial.faults(), (variant, trial.shapes, trial.layouts)
+
+
+@each(ON_CPU)
+def test_rule_is_as_accurate_as_eager_on_hostile_values(rule):
+    for seed in range(ROUNDS):
+        for variant in hostile_variants(rule, seed):
+            trial = Trial(rule, variant)
+            assert not trial.faults(), (variant, trial.spreads)
+
+
+@each(ON_CPU)
+def test_rule_holds_when_symbolic_sizes_change(rule):
+    """An example that spells out a size is called again at the same one."""
+    for seed in range(ROUNDS):
+        trial = Trial(rule, replace(home(rule), seed=seed, resized=True, symbolic=True))
+        try:
+            assert not trial.faults(), trial.shapes
+        except GuardFails:
+            trial.shapes = rule.example.shapes
+            assert not trial.faults()
 
 
 @each([rule for rule in ON_CPU if rule.exact])
