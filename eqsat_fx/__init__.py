@@ -8,15 +8,15 @@ if TYPE_CHECKING:
     from eqsat_fx.backend import reports
     from eqsat_fx.explaining import explain
     from eqsat_fx.exploring import explore
-    from eqsat_fx.pipeline import OptimizationWarning
     from eqsat_fx.report import Report
     from eqsat_fx.user_rules import rule
     from eqsat_fx.user_trials import FalseRuleError
+    from eqsat_fx.warning import OptimizationWarning
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
     "FalseRuleError": "user_trials",
-    "OptimizationWarning": "pipeline",
+    "OptimizationWarning": "warning",
     "Report": "report",
     "Result": "api",
     "explain": "explaining",

@@ -1,10 +1,10 @@
 """The state of one run, and its steps: encode, saturate, extract, rebuild."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch import fx
@@ -44,8 +44,8 @@ class Job:
     for_inductor: bool = False
     portable: bool = True
     """The result may call torch's own operators only."""
-    frozen: Collection[str] = ()
-    """Names of the input nodes whose values never change."""
+    frozen: Mapping[str, Any] = field(default_factory=dict)
+    """The input nodes whose values never change: their names, and those values."""
 
 
 class Engine:

@@ -70,12 +70,14 @@ class Family:
     name: str
     phase: str
     exact: bool = False
-    loses: Loss = Loss.NONE
+    loses: Loss = Loss.ANY
+    """A rule that says nothing is taken to lose accuracy in every way, unless it is exact."""
 
     def __call__(
         self, *patterns: Any, law: str, example: Example, **traits: Any
     ) -> Callable[[Callable[..., Any]], Rule]:
         def declare(apply: Callable[..., Any]) -> Rule:
+            loses = Loss.NONE if traits.get("exact", self.exact) else self.loses
             return Rule(
                 name=apply.__name__,
                 family=self.name,
@@ -83,7 +85,7 @@ class Family:
                 example=example,
                 patterns=tuple(map(as_pattern, patterns)),
                 apply=apply,
-                **{"phase": self.phase, "exact": self.exact, "loses": self.loses, **traits},
+                **{"phase": self.phase, "exact": self.exact, "loses": loses, **traits},
             )
 
         return declare

@@ -4,6 +4,7 @@ import torch
 
 from eqsat_fx.rewrites.indexed import Indexed, opened
 from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.pointwise import arguments, mul, pointwise
 from eqsat_fx.rewrites.refusal import require
@@ -11,7 +12,7 @@ from eqsat_fx.rewrites.rule import Example, Family
 from eqsat_fx.rewrites.term import Term
 
 aten = torch.ops.aten
-rule = Family("activation", phase="algebra")
+rule = Family("activation", phase="algebra", loses=Loss.NONE)
 
 
 def _sigmoid(value: Indexed, tanh: Term) -> Indexed:

@@ -47,7 +47,7 @@ from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("attention", phase="recognise")
+rule = Family("attention", phase="recognise", loses=Loss.NONE)
 feeds_softmax = egglog.relation("feeds_softmax", EClass, egg_fn="feeds_softmax")
 _FLOORS = ("maximum", "clamp_min", "clamp")
 QKV = (2, 5, 4), (2, 6, 4), (2, 6, 4)

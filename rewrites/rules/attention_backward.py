@@ -16,6 +16,7 @@ from eqsat_fx.rewrites.axes import Axes, are_distinct, same_set, unify, union, w
 from eqsat_fx.rewrites.indexed import Indexed, opened
 from eqsat_fx.rewrites.kernel_calls import kernel_calls
 from eqsat_fx.rewrites.language import Same, named
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.attention import Parts, ScoresGradient, Weights
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract
@@ -26,7 +27,7 @@ from eqsat_fx.rewrites.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.rules.attention import QKV, step
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("attention", phase="recognise")
+rule = Family("attention", phase="recognise", loses=Loss.NONE)
 EXAMPLE = Example(
     lambda q, k, v, m: (q @ k.mT / 3).masked_fill(m > 1, -1e9).softmax(-1) @ v,
     *QKV,

@@ -13,6 +13,7 @@ from eqsat_fx.rewrites.axes import among, leaves
 from eqsat_fx.rewrites.chains import Chain, readers_of
 from eqsat_fx.rewrites.indexed import Indexed, opened
 from eqsat_fx.rewrites.language import EClass, member, named, operand, tagged
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.attention import Scores
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, plan
@@ -28,7 +29,7 @@ from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("epilogue", phase="kernels")
+rule = Family("epilogue", phase="kernels", loses=Loss.NONE)
 in_chain = egglog.relation("in_chain", EClass, egg_fn="in_chain")
 near_chain = egglog.relation("near_chain", EClass, egg_fn="near_chain")
 GATED = Example(lambda x, a, b: F.silu(x @ a) * (x @ b), (5, 3), (3, 4), (3, 4), device="cuda")

@@ -13,6 +13,7 @@ from eqsat_fx.rewrites.bands import Band, Inside, band_of
 from eqsat_fx.rewrites.indexed import Indexed, opened
 from eqsat_fx.rewrites.kernel_calls import Dimensions, KernelCall, free_axes
 from eqsat_fx.rewrites.linear import Order
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.masks import Masking, maskings
 from eqsat_fx.rewrites.operators.attention import MASKING, MODERATE, Attention, Parts
 from eqsat_fx.rewrites.operators.flex import BLOCK, FlexAttention
@@ -21,7 +22,7 @@ from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("attention", phase="kernels")
+rule = Family("attention", phase="kernels", loses=Loss.NONE)
 
 
 @dataclass(frozen=True)

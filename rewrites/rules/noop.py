@@ -12,7 +12,7 @@ from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Example, Family
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("noop", phase="views", exact=True)
+rule = Family("noop", phase="views", exact=True, loses=Loss.NONE)
 
 
 @rule(

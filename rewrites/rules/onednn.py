@@ -6,6 +6,7 @@ from eqsat_fx.rewrites import onednn_kernels, setting
 from eqsat_fx.rewrites.axes import Axes, leaves
 from eqsat_fx.rewrites.indexed import Indexed, opened
 from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.constants import Pick
 from eqsat_fx.rewrites.operators.contraction import Contract, Plan, plan
 from eqsat_fx.rewrites.operators.fused import FusedAttention
@@ -16,7 +17,7 @@ from eqsat_fx.rewrites.rules.epilogue import summands
 from eqsat_fx.rewrites.sizes import hint
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("onednn", phase="kernels")
+rule = Family("onednn", phase="kernels", loses=Loss.NONE)
 
 
 def _require_onednn(term: Term) -> None:

@@ -4,6 +4,7 @@ import torch
 
 from eqsat_fx.rewrites.axes import Axis, among, extent, leaves, unify, without
 from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, opened
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.offsets import by_offset, windows
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.gather import Gather, TakeAlong
@@ -13,7 +14,7 @@ from eqsat_fx.rewrites.rule import Example, Family
 from eqsat_fx.rewrites.sizes import Size, normal, quotient
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("relative", phase="algebra")
+rule = Family("relative", phase="algebra", loses=Loss.NONE)
 
 
 def _buckets(rows: int, keys: int, count: int) -> torch.Tensor:

@@ -16,7 +16,7 @@ from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Example, Family
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("softmax", phase="recognise")
+rule = Family("softmax", phase="recognise", loses=Loss.NONE)
 EXP, SUM = named("exp"), named("sum")
 SHIFTED = named("sub").of(..., named("amax", "max", "detach"))
 

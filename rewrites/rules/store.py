@@ -5,6 +5,7 @@ import torch
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.indexed import Copy, View, inlined_steps, opened
 from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.pointwise import (
     cast,
     compare,
@@ -19,7 +20,7 @@ from eqsat_fx.rewrites.rule import Example, Family
 from eqsat_fx.rewrites.sizes import hint
 from eqsat_fx.rewrites.term import Term
 
-rule = Family("store", phase="normalise")
+rule = Family("store", phase="normalise", loses=Loss.NONE)
 
 
 @rule(

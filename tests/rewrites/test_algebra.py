@@ -100,8 +100,8 @@ def flops(fn, args):
     return counter.get_total_flops()
 
 
-def remaining_share(fn, shapes, training):
-    wrap, make = Optimized(), maker(fn, shapes)
+def remaining_share(fn, shapes, training, **options):
+    wrap, make = Optimized(**options), maker(fn, shapes)
     assert differences(make, wrap, training) == []
     args = make()[1]
     return flops(wrap.result.module, args) / flops(fn, args)
@@ -111,7 +111,9 @@ def remaining_share(fn, shapes, training):
 @pytest.mark.parametrize("name", SAVINGS)
 def test_work_is_removed(name, training):
     fn, shapes, most = SAVINGS[name]
-    assert remaining_share(fn, shapes, training) <= most
+    # Widening the whole weight would cost as much as the adapter saves.
+    numerics = "fast" if name == "adapter" else "rounding"
+    assert remaining_share(fn, shapes, training, numerics=numerics) <= most
 
 
 @pytest.mark.parametrize("name", MIRRORS)

@@ -19,6 +19,7 @@ from eqsat_fx.extract.solve import extract
 from eqsat_fx.options import Options
 from eqsat_fx.rewrites.indexed import opened
 from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.pointwise import add
 from eqsat_fx.rewrites.rule import Example, Family
 from eqsat_fx.rewrites.rules import RULES
@@ -26,7 +27,7 @@ from tests.oracle import differences
 from tests.rebuilt import Rebuilt
 from tests.setups.checking import NewReports, block, block_inputs
 
-user_rule = Family("user", phase="normalise")
+user_rule = Family("user", phase="normalise", loses=Loss.NONE)
 EXAMPLE = Example(torch.sin, (3,))
 TANGLED = CostGraph(
     [ENode(i, (), 1 + i % 5) for i in range(40)]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from eqsat_fx.rewrites.indexed import opened
 from eqsat_fx.rewrites.language import named
+from eqsat_fx.rewrites.losses import Loss
 from eqsat_fx.rewrites.operators.slices import Concat, concat
 from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rule import Example, Family
@@ -53,7 +54,7 @@ def test_backend(route):
         assert_equals_eager(Case.drawn(random.Random(f"{route} {hostile}"), [route], hostile))
 
 
-planted = Family("planted", phase="recognise")
+planted = Family("planted", phase="recognise", loses=Loss.NONE)
 
 
 @planted(named("detach"), law="detach(x) = x", example=Example(lambda x: x * x.detach(), (3,)))
