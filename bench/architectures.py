@@ -3,9 +3,9 @@
 python -m bench.architectures [NAME ...] [--training | --whole] [--shard I/N] [--results FILE]
 
 The rebuilt graph runs as it is, with no Inductor compile. With --whole, the model goes through the
-whole backend at changing batch sizes and lengths, and a decoder runs `generate` with the dynamic and
-the static cache. Each result is appended to a file, which shards share, and a second run goes on
-where the first stopped.
+whole backend at changing batch sizes and lengths, and a decoder runs `generate` with the dynamic
+and the static cache. Each result is appended to a file, which shards share, and a second run goes
+on where the first stopped.
 """
 
 import argparse

@@ -42,7 +42,7 @@ class Emitter:
         decompositions: Mapping[Any, Callable[..., Any]] | None,
     ) -> None:
         self.graph = internals.empty_like(graph)
-        self.module = graph.owning_module
+        self.module = self.graph.owning_module = graph.owning_module
         self.symbols = symbols
         self.fake_mode = fake_mode
         self.autocast = autocast

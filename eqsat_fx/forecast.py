@@ -13,7 +13,7 @@ from eqsat_fx.encode import Encoded, Verbatim
 from eqsat_fx.extract.cost import CostModel
 from eqsat_fx.lifetimes import Buffer, buffers
 from eqsat_fx.probes import Probe, Probes
-from eqsat_fx.rewrites.sizes import Size, hint, normal, supposing, symbols_in
+from eqsat_fx.rewrites.sizes import Size, hint, normal, quotient, supposing, symbols_in
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.schedule import scheduled
 from eqsat_fx.values import is_plain, tensors_in, value_of
@@ -30,6 +30,17 @@ class Difference:
     results: list[Term]
     new: list[Term]
     old: list[Term]
+
+    @cached_property
+    def fused(self) -> set[Term]:
+        """Fused attention, and the loops around it that are no larger than its q, k or v.
+
+        They lose only on rows of a few keys, and by a fixed factor, so other sizes do not bar them.
+        """
+        kernels = [term for term in self.new if term.op.is_preferred]
+        sizes = {x.numel for kernel in kernels for x in kernel.operands[:3]}
+        loops = (term for term in self.new if not term.op.library)
+        return {*kernels, *(x for x in loops if any(quotient(n, x.numel) for n in sizes))}
 
 
 class Forecast:

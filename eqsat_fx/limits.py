@@ -55,17 +55,14 @@ def _too_slow(differences: list[Difference], forecast: Forecast) -> Iterator[Ter
                 growth = {
                     x: forecast.seconds([x], probe) - scale * forecast.seconds([x], example)
                     for x in difference.new
-                    if forecast.egraph.steps[x.number] and not x.op.is_preferred
+                    if forecast.egraph.steps[x.number] and x not in difference.fused
                 }
                 yield from _greatest(growth) or difference.new
 
 
 def compared(difference: Difference, probe: Probe, forecast: Forecast) -> tuple[float, float]:
-    """The seconds of the new terms and of the old.
-
-    Fused attention counts as free: at worst it is slower by a fixed factor, on rows of a few keys.
-    """
-    new = (term for term in difference.new if not term.op.is_preferred)
+    """The seconds of the new terms and of the old."""
+    new = (term for term in difference.new if term not in difference.fused)
     return forecast.seconds(new, probe), forecast.seconds(difference.old, probe)
 
 
@@ -73,13 +70,15 @@ def _too_large(choice: Choice, differences: list[Difference], forecast: Forecast
     new = {term for difference in differences for term in difference.new}
     if not new:
         return
-    buffers = None
+    buffers, fused = None, {term for difference in differences for term in difference.fused}
     for probe in forecast.probes.corners:
         touched = {x for term in new for x in (term.eclass, *term.operands) if x.dtype}
         if sum(probe(x.numel) * x.dtype.itemsize for x in touched) <= SPARE_BYTES:
             continue
         buffers = buffers or forecast.buffers(choice.chosen)
-        if crowded := in_excess(buffers, probe, forecast):
+        is_example = probe is forecast.probes.corners[0]
+        counted = [x for x in buffers if is_example or x.term not in fused]
+        if crowded := in_excess(counted, probe, forecast):
             sizes = {x.term: forecast.nbytes(x, probe) for x in crowded if x.term in new}
             # With no new buffer to blame, a new term keeps one of the program's own for longer.
             held = {x.term.eclass for x in crowded}

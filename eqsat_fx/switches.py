@@ -152,7 +152,7 @@ class _Planner:
     @cached_property
     def _lifted(self) -> dict[Term, Term]:
         """The term that stands for a node as written, whose own arguments a branch lacks."""
-        egraph, found = self.forecast.egraph, {}
+        egraph, found = self.forecast.egraph, dict[Term, Term]()
         for term, step in zip(egraph.terms, egraph.steps, strict=True):
             if not step and not isinstance(term.op, Verbatim) and term.eclass not in term.operands:
                 found.setdefault(term.eclass, term)

@@ -38,7 +38,8 @@ def _disguised_units(node: fx.Node) -> list[int]:
     shape = value_of(node).shape
     dims = {dim for dim, size in enumerate(shape) if _is_expression(size)}
     if node.target is aten.slice.Tensor:
-        x, dim, *bounds = fx.map_arg((*node.args, 0), value_of)  # type: ignore[misc]
+        arguments: Any = fx.map_arg((*node.args, 0), value_of)
+        x, dim, *bounds = arguments
         if any(map(_is_expression, (x.shape[dim], *bounds))):
             dims.add(dim % len(shape))
     return [dim for dim in sorted(dims) if statically_known_true(shape[dim] == 1)]

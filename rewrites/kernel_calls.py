@@ -71,7 +71,7 @@ def _centred_keys(parts: Parts) -> Indexed:
     """Without an offset that all keys share, which a softmax does not see.
 
     In the kernel's backward a row of score gradients sums to a rounding error, not to 0, and the
-    offset would multiply that. No key grows, since the offset is 0 unless a column keeps one sign.
+    offset would multiply that. No key grows: the offset is at most twice the key nearest to 0.
     """
     known, recipe, k = setting.current(), parts.recipe, parts.k
     # A cap sees the offset, and so does a fill that a score can reach.
@@ -80,7 +80,11 @@ def _centred_keys(parts: Parts) -> Indexed:
         return k
     fixed = detach(k) if k.term.requires_grad else k
     least, most = (reduce(name, fixed, parts.keys) for name in ("amin", "amax"))
-    offset = pointwise(aten.minimum.default, pointwise(aten.clamp_min.default, least, 0), most)
+    nearest = pointwise(aten.minimum.default, pointwise(aten.clamp_min.default, least, 0), most)
+    reach = mul(pointwise(aten.abs.default, nearest), 2)
+    middle = add(mul(least, 0.5), mul(most, 0.5))
+    offset = pointwise(aten.maximum.default, middle, mul(reach, -1))
+    offset = pointwise(aten.minimum.default, offset, reach)
     return pointwise(aten.sub.Tensor, k, pointwise(aten.nan_to_num.default, offset, 0.0, 0.0, 0.0))
 
 

@@ -130,6 +130,7 @@ class _Interpreter:
                 self.held[node] = self._called(node)
 
     def _called(self, node: fx.Node) -> Any:
+        args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._given)
         self.last = Recorded(node.target, args, kwargs, None)
         if node.target in (COND, trained_cond):

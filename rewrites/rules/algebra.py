@@ -298,12 +298,20 @@ def _finished(reduction: Term, summed: Indexed, f: Opened) -> Term:
     ).arranged(f.result)
 
 
+def _sums_a_batch(reduction: Term, product: Term) -> bool:
+    """The matmul then adds up the very products that the program does."""
+    f = opened(reduction)
+    operands = f.operands[0].open(product).operands
+    return reduction.op.name == "sum" and all(x.spans(f.coupled) for x in operands)
+
+
 @rule(
     SUM_OR_MEAN.of(Contract),
     law="sum(a @ b, along an axis of a) = sum(a) @ b",
     example=Example(lambda x, w: F.linear(x, w).mean(0), (9, 4), (3, 4)),
     phase="recognise",
     loses=Loss.CANCELLATION | Loss.RANGE,
+    is_harmless=_sums_a_batch,
 )
 def sum_of_contraction(reduction: Term, product: Term) -> Term:
     require(not is_needed(product), "the product is needed anyway")

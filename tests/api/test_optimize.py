@@ -172,7 +172,7 @@ def test_awkward_programs_survive_saving_and_loading(forward, freeze):
 def test_freezing_stores_folded_weights_in_place_of_the_old(traced):
     model, x = Chain(), torch.randn(512, 32)
     program = make_fx(model, pre_dispatch=True)(x) if traced else model
-    module = optimize(program, (x,), freeze=True, verify=True).module
+    module = optimize(program, (x,), freeze=True, verify=True, numerics="fast").module
     assert sum(t.numel() for t in module.state_dict().values()) == 32 * 32 + 3 * 32
     assert not any(p.requires_grad for p in module.parameters())
     assert all(p.requires_grad for p in model.parameters())

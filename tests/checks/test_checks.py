@@ -46,7 +46,7 @@ def assert_all_checked(report, rule):
 
 
 def masked(q, k, v, keep):
-    return (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v
+    return (q @ k.mT).masked_fill(keep.logical_not(), -math.inf).softmax(-1) @ v
 
 
 def left_padded(q, k, v, mask):
@@ -154,7 +154,8 @@ def test_other_sizes_differ_and_keep_to_the_guards(monkeypatch):
     seen, traced = [], examiner.traced
 
     def watched(*args):
-        seen.append(tuple(x.shape[0] for x in (program := traced(*args)).operands))
+        program = traced(*args)
+        seen.append(tuple(x.shape[0] for x in program.operands))
         return program
 
     monkeypatch.setattr(examiner, "traced", watched)

@@ -18,7 +18,7 @@ def inputs():
 
 @pytest.fixture
 def egraph(inputs):
-    with eqsat_fx.explore(chain, *inputs) as egraph:
+    with eqsat_fx.explore(chain, *inputs, options={"numerics": "fast"}) as egraph:
         yield egraph
 
 
@@ -33,7 +33,7 @@ def test_steps_prove_two_nodes_equal_and_lower_the_cost(egraph, inputs):
 
     result = egraph.rebuild()
     torch.testing.assert_close(result.module(*inputs), chain(*inputs))
-    at_once = eqsat_fx.optimize(chain, inputs, strict=True).report
+    at_once = eqsat_fx.optimize(chain, inputs, strict=True, numerics="fast").report
     assert result.report.after == at_once.after and list(at_once.iterations) == iterations
 
 

@@ -50,7 +50,7 @@ def test_a_rewrite_names_its_rule_its_line_and_its_nodes():
 
 
 def test_totals_count_the_work():
-    report = explained(lambda a, b, c: a @ b @ c, [(512, 8), (8, 512), (512, 8)])
+    report = explained(lambda a, b, c: a @ b @ c, [(512, 8), (8, 512), (512, 8)], numerics="fast")
     assert (report.before.flops, report.after.flops) == (4 * 512 * 512 * 8, 4 * 512 * 8 * 8)
     assert report.before.kernels == report.after.kernels == 2
     assert report.before.bytes > 2 * 4 * 512 * 512 > report.after.bytes
@@ -176,4 +176,4 @@ def test_only_an_unfused_softmax_between_matmuls_is_explained():
 def test_the_catalogue_has_a_row_for_each_rule():
     rows = [line for line in catalogue.markdown().splitlines() if line.startswith("| `")]
     assert sorted(row.split("`")[1] for row in rows) == sorted(rule.name for rule in RULES)
-    assert {row.replace(r"\|", "").count("|") for row in rows} == {5}
+    assert {row.replace(r"\|", "").count("|") for row in rows} == {6}

@@ -93,7 +93,8 @@ def test_checkpointing_saves_no_more_than_without_us(selective):
 
     def saved(rebuilt):
         outputs = rebuilt.graphs[0].graph.output_node().all_input_nodes
-        return sum(x.meta["val"].numel() for x in outputs if x.meta["val"].is_floating_point())
+        values = [x.meta["val"] for x in outputs]
+        return sum(x.numel() for x in values if x.is_floating_point() and x.dim())
 
     plain = Rebuilt(stages=())
     plain(layers)(*block_inputs())

@@ -146,7 +146,7 @@ class Trial:
             mock.patch.object(engine, "rebuild", wraps=engine.rebuild) as rebuild,
         ):
             graph, self.report = pipeline.run(job, Options.of(self.options | options))
-        (self.egraph,), self.chosen = egraphs, rebuild.call_args.args[1].values()
+        (self.egraph,), self.chosen = egraphs, rebuild.call_args.args[1].chosen.values()
         return fx.GraphModule(job.module, graph)
 
     @property
