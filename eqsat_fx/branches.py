@@ -20,6 +20,7 @@ from eqsat_fx.rewrites import layout
 from eqsat_fx.rewrites.sizes import hint, normal, product, runtime, shape_of
 from eqsat_fx.rewrites.term import Term
 from eqsat_fx.symbols import Symbols
+from eqsat_fx.tracing import kernels_for
 from eqsat_fx.values import storages, strides_of
 from eqsat_fx.walk import reached
 
@@ -146,7 +147,8 @@ def _backward(
         arguments = [_fresh(x) for x in (*examples, *(x for x in results if x.requires_grad))]
         for i in wanted:
             arguments[i].requires_grad_()
-        traced = make_fx(gradients)(*arguments)
+        with kernels_for(arguments):  # C++ would fix a size at its value in the example
+            traced = make_fx(gradients)(*arguments)
     traced.graph.eliminate_dead_code()
     traced.recompile()
     return _marked(traced)

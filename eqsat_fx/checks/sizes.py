@@ -68,7 +68,7 @@ def assignments(shape_env: ShapeEnv | None, symbols: Iterable[sympy.Symbol]) -> 
 
 def _conditions(shape_env: ShapeEnv) -> list[sympy.Basic]:
     asserted = [x for group in shape_env.deferred_runtime_asserts.values() for x in group]
-    stated = [shape_env.replace(x.expr) for x in (*shape_env.guards, *asserted)]
+    stated = [shape_env.replace(x.expr) for group in (shape_env.guards, asserted) for x in group]
     # A symbol that was solved for keeps its range, which then binds those that replaced it.
     for symbol, value in shape_env.replacements.items():
         if value.free_symbols and symbol.is_integer:

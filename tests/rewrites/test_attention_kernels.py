@@ -12,6 +12,7 @@ from eqsat_fx import pipeline
 from eqsat_fx.options import Options
 from eqsat_fx.rewrites import cuda_attention
 from eqsat_fx.rewrites.refusal import Refusal
+from eqsat_fx.forecast import Difference
 from tests import attention_cases as cases
 from tests.attention_cases import ALLOWED, BF16, CASES, F32, excess, fusing, leaf
 from tests.cuda_stand_in import standing_in
@@ -53,6 +54,16 @@ def test_lengths_that_are_equal_only_in_the_example(training):
         for lengths in cases.LATER_LENGTHS:
             assert excess(cases.causal_at(*lengths), lambda _: compiled, training) <= ALLOWED
     assert (wrap.compiles, wrap.operators[EFFICIENT]) == (1, 1)
+
+
+def test_the_backward_of_a_choice_by_size_keeps_its_lengths_apart(monkeypatch):
+    monkeypatch.setattr(Difference, "fused", set())
+    wrap = Rebuilt(cost=fusing)
+    compiled = wrap(cases.grouped_causal)
+    with standing_in():
+        for lengths in cases.LATER_LENGTHS:
+            assert excess(cases.causal_at(*lengths), lambda _: compiled, True) <= ALLOWED
+    assert wrap.compiles == 1 and "higher_order.cond" in wrap.graphs[0].code
 
 
 def test_one_symbolic_length_keeps_flash_and_its_shared_key_heads():
