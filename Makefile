@@ -42,7 +42,8 @@ gpu:
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p eqsat_fx
+	$(BIN)/mypy
+	cd build/staged && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m bench $(ARGS)
@@ -56,9 +57,9 @@ docs/rules.md: $(VENV)/.with-base
 	$(BIN)/python -m eqsat_fx.catalogue > $@.new
 	mv $@.new $@
 
-# Installs the last commit as a wheel and by git URL, each into a clean venv, and runs it there.
-check-install:
-	PYTHON='$(PYTHON)' TORCH='$(TORCH)' .ci/check-install
+# Installs the last commit in every way that users do, and runs it there.
+check-install: $(VENV)/.with-dev
+	PYTHON=$(abspath $(BIN))/python .ci/check-install
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,9 @@
 """An equality-saturation optimizer for PyTorch: `torch.compile(model, backend="eqsat")`."""
 
 import importlib
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -36,6 +39,22 @@ __all__ = [
     "reports",
     "rule",
 ]
+
+
+class _Checkout:
+    """Finds `rewrites` and `extract` beside this folder, where a clone has them.
+
+    Python started in a clone imports the clone's `eqsat_fx`, whatever is installed.
+    """
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> ModuleSpec | None:
+        is_ours = name in (f"{__name__}.rewrites", f"{__name__}.extract")
+        return PathFinder.find_spec(name, [str(Path(__file__).parents[1])]) if is_ours else None
+
+
+if not Path(__file__).with_name("rewrites").is_dir():
+    sys.meta_path.insert(0, _Checkout)  # type: ignore[arg-type]
 
 
 def __getattr__(name: str) -> Any:

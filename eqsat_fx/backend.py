@@ -5,7 +5,6 @@ moved costs a warning and not the program.
 """
 
 import hashlib
-import inspect
 import time
 import warnings
 from collections import deque
@@ -209,9 +208,11 @@ def _identity(options: Options) -> str | None:
 
 @cache
 def _source_digest() -> str:
-    package = Path(inspect.getfile(Options)).parent
+    import eqsat_fx.extract
+    import eqsat_fx.rewrites
+
     digest = hashlib.sha256()
-    for folder in (package, package / "rewrites", package / "extract"):
-        for path in sorted(folder.resolve().rglob("*.py")):
+    for package in (eqsat_fx, eqsat_fx.rewrites, eqsat_fx.extract):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
