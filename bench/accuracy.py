@@ -11,7 +11,7 @@ import sys
 import torch
 from torch._inductor import config
 
-from tests.accuracy.hostile import CASES, excess
+from tests.rewrites.laws.hostile import CASES, excess
 
 MODES = ("inference", "training", "frozen")
 

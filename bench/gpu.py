@@ -31,7 +31,7 @@ class Part:
     def __init__(self, section, name, arguments, folder):
         self.section, self.rows, self.log = section, folder / name, folder / f"{name}.log"
         output = "--junitxml" if section == "tests" else "--output"
-        # Fresh verdicts, so that none was timed beside another process.
+        # Fresh tunings, so that none was timed beside another process.
         env = os.environ | {"EQSAT_FX_CACHE": str(folder / f"{name}.cache")}
         if section == "attention":
             env |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # deterministic algorithms ask for it

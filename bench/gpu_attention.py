@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from bench.kernels import count_kernels
 from bench.peers import own_frame
 from eqsat_fx.backend import backend
-from eqsat_fx.kernels import verdicts
-from tests import attention_cases as cases
+from eqsat_fx.kernels.triton import autotune
+from tests.rewrites.attention import attention_cases as cases
 
 
 def compiled(fn, **options):
@@ -68,13 +68,13 @@ def deterministic(training, device):
     def make():
         return layer, [cases.leaf(*shape) for shape in ((256, 64), (64, 128), (128,))]
 
-    known, ours = len(verdicts.verdicts()), compiled(layer)
+    known, ours = len(autotune.tunings()), compiled(layer)
     torch.use_deterministic_algorithms(True)
     try:
         excess = cases.excess(make, lambda _: ours, training)
     finally:
         torch.use_deterministic_algorithms(False)
-    faults = {"values": excess > cases.ALLOWED, "timed": len(verdicts.verdicts()) > known}
+    faults = {"values": excess > cases.ALLOWED, "timed": len(autotune.tunings()) > known}
     return {"excess": min(excess, 1e30), "differences": [x for x in faults if faults[x]]}
 
 

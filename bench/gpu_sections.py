@@ -17,7 +17,7 @@ from bench.step import Step, error
 from bench.timing import interleave, speedup
 from bench.workloads import spellings
 from eqsat_fx.backend import backend
-from eqsat_fx.kernels import trial, verdicts
+from eqsat_fx.kernels.triton import autotune, trial
 from tests import traps
 from tests.oracle import differences
 
@@ -103,7 +103,7 @@ def time_model(name, mode, device):
 
 
 def timed(fn, args, mode, device):
-    step, known = Step(fn, args, mode == "training"), len(verdicts.verdicts())
+    step, known = Step(fn, args, mode == "training"), len(autotune.tunings())
 
     def once(version):
         torch.compiler.cudagraph_mark_step_begin()
@@ -128,16 +128,16 @@ def timed(fn, args, mode, device):
         "over": {peer: speedup(samples["eqsat"], samples[peer]) for peer in list(PEERS)[1:]},
         "errors": errors,
         "differences": [] if close else ["values"],
-        "kernels": [kernel_row(*found) for found in verdicts.verdicts()[known:]],
+        "kernels": [kernel_row(*found) for found in autotune.tunings()[known:]],
     }
 
 
-def kernel_row(problem, verdict):
+def kernel_row(problem, tuning):
     row = {"epilogue": problem.epilogue, "sizes": problem.sizes}
-    if verdict is None:
+    if tuning is None:
         return row | {"chosen": False, "dropped": True}
-    row |= verdict._asdict() | {"chosen": verdict.pays}
-    if verdict.pays:
+    row |= tuning._asdict() | {"chosen": tuning.pays}
+    if tuning.pays:
         again = trial.trial(problem)
         row["again_over_library"] = again.library_seconds / again.kernel_seconds
     return row

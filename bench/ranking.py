@@ -24,8 +24,9 @@ from bench.step import Step
 from bench.timing import interleave, speedup
 from bench.workloads import fragments
 from bench.workloads.fragments import activation, weight
+from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import Job, run
+from eqsat_fx.pipeline import run
 
 DECISIVE = 1.1
 """A pair counts if the clock puts its two programs further apart than this."""

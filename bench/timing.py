@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from eqsat_fx.rewrites import onednn_kernels
+import eqsat_fx.kernels  # noqa: F401
 
 
 def seconds(call, repeats=1):
@@ -44,5 +44,5 @@ def speedup(samples, baseline):
 def matmul_flops_per_second(size=1024):
     a, b, out = (torch.randn(size, size) for _ in range(3))
     kernels = lambda: torch.mm(a, b, out=out), lambda: torch.ops.eqsat.onednn_matmul(a, b, None)
-    usable = kernels[: 1 + onednn_kernels.is_faster()]
+    usable = kernels[: 1 + torch.backends.mkldnn.is_available()]
     return 2 * size**3 / min(seconds(kernel) for kernel in usable for _ in range(10))

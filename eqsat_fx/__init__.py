@@ -7,34 +7,40 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from eqsat_fx.api import Result, optimize
+    from eqsat_fx.api.explaining import explain
+    from eqsat_fx.api.exploring import explore
+    from eqsat_fx.api.optimizing import Result, optimize
     from eqsat_fx.backend import reports
-    from eqsat_fx.explaining import explain
-    from eqsat_fx.exploring import explore
     from eqsat_fx.report import Report
-    from eqsat_fx.user_rules import rule
-    from eqsat_fx.user_trials import FalseRuleError
+    from eqsat_fx.rewrites.laws.equations import rule
+    from eqsat_fx.rewrites.laws.trials import FalseRuleError
+    from eqsat_fx.rewrites.target import Target
+    from eqsat_fx.rewrites.target.local import local_target
     from eqsat_fx.warning import OptimizationWarning
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
-    "FalseRuleError": "user_trials",
+    "FalseRuleError": "rewrites.laws.trials",
     "OptimizationWarning": "warning",
     "Report": "report",
-    "Result": "api",
-    "explain": "explaining",
-    "explore": "exploring",
-    "optimize": "api",
+    "Result": "api.optimizing",
+    "Target": "rewrites.target",
+    "explain": "api.explaining",
+    "explore": "api.exploring",
+    "local_target": "rewrites.target.local",
+    "optimize": "api.optimizing",
     "reports": "backend",
-    "rule": "user_rules",
+    "rule": "rewrites.laws.equations",
 }
 __all__ = [
     "FalseRuleError",
     "OptimizationWarning",
     "Report",
     "Result",
+    "Target",
     "explain",
     "explore",
+    "local_target",
     "optimize",
     "reports",
     "rule",

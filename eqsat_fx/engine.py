@@ -1,51 +1,38 @@
 """The state of one run, and its steps: encode, saturate, extract, rebuild."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Literal
 
 import torch
 from torch import fx
 
 from eqsat_fx import internals
-from eqsat_fx.branches import is_branch
-from eqsat_fx.choose import Choice, Priced, choose, price
-from eqsat_fx.egraph import EGraph
-from eqsat_fx.emit import Emitter
-from eqsat_fx.encode import encode
+from eqsat_fx.choose.forecast import Forecast
+from eqsat_fx.choose.limits import never_much_worse
+from eqsat_fx.choose.prices import Choice, Priced, choose, price
+from eqsat_fx.choose.switches import switched
+from eqsat_fx.encode.encoder import encode
 from eqsat_fx.extract import cost
-from eqsat_fx.forecast import Forecast
-from eqsat_fx.inductor import is_outermost
-from eqsat_fx.kernels import without_idle_stores
-from eqsat_fx.limits import never_much_worse
+from eqsat_fx.fx.emit import Emitter
+from eqsat_fx.fx.regions import find_regions
+from eqsat_fx.fx.tracing import Tracer
+from eqsat_fx.fx.values import drop_dtype_checks, is_outermost, value_of
+from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
-from eqsat_fx.provenance import Comparison
-from eqsat_fx.rebuild import rebuild
-from eqsat_fx.regions import find_regions
+from eqsat_fx.provenance.changes import Comparison
+from eqsat_fx.provenance.unfused import unfused
+from eqsat_fx.rebuild.branches import is_branch
+from eqsat_fx.rebuild.builder import rebuild
+from eqsat_fx.rebuild.stores import without_idle_stores
 from eqsat_fx.report import Report
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.analyses.demand import mark_summed_away
 from eqsat_fx.rewrites.rules.concat import mark_pieces
-from eqsat_fx.saturate import Saturation
-from eqsat_fx.switches import switched
-from eqsat_fx.tracing import Tracer
-from eqsat_fx.values import drop_dtype_checks, is_symbolic, tensors_in, value_of
-from eqsat_fx.why_not import unfused
-
-
-@dataclass(frozen=True)
-class Job:
-    """A graph whose nodes carry fake example values, and what is going to happen to it."""
-
-    module: fx.GraphModule
-    stage: Literal["forward", "joint", "inference"]
-    """A forward graph has yet to go through autograd. A joint one holds its backward."""
-    for_inductor: bool = False
-    portable: bool = True
-    """The result may call torch's own operators only."""
-    frozen: Mapping[str, Any] = field(default_factory=dict)
-    """The input nodes whose values never change: their names, and those values."""
+from eqsat_fx.rewrites.target.local import target_for
+from eqsat_fx.rewrites.terms.tensors import is_symbolic, tensors_in
+from eqsat_fx.saturate.egraph import EGraph
+from eqsat_fx.saturate.saturation import Saturation
 
 
 class Engine:
@@ -59,6 +46,9 @@ class Engine:
         modes = (t.fake_mode for t in values if isinstance(t, internals.FakeTensor))
         self.fake_mode = next(modes, None) or internals.FakeTensorMode()
         self.symbolic = is_symbolic(values)
+        devices = (x.device for x in values)
+        with internals.real_tensors():
+            self.target = target_for(devices, options.described, runs_here=job.for_inductor)
         self.graph = internals.copy_graph(job.module.graph)
         self.graph.owning_module = job.module
         drop_dtype_checks(self.graph)
@@ -83,6 +73,7 @@ class Engine:
             accurate=self.options.numerics != "fast",
             portable=job.portable,
             for_inductor=job.for_inductor,
+            target=self.target,
         )
         with ExitStack() as stack:
             stack.enter_context(internals.real_tensors())
@@ -98,9 +89,9 @@ class Engine:
     def encode(self) -> None:
         frozen = {x: self.job.frozen[x.name] for x in self.graph.nodes if x.name in self.job.frozen}
         self.encoded = encode(self.graph, self.egraph, Tracer(self.fake_mode), self.regions, frozen)
-        lifted = [term for term in self.egraph.terms if not getattr(term.op, "parts", None)]
-        cost.mark_summed_away(reversed(lifted))
-        mark_pieces(lifted)
+        translated = [term for term in self.egraph.terms if not getattr(term.op, "parts", None)]
+        mark_summed_away(reversed(translated))
+        mark_pieces(translated)
 
     def price(self) -> Priced:
         model = _cost_model(self)
@@ -113,7 +104,7 @@ class Engine:
 
         best = cheapest(priced)
         # No kernel is timed at sizes that no call has had.
-        model = cost.custom(self.options.cost) if callable(self.options.cost) else cost.analytic
+        model = cost.custom(self.options.cost) if callable(self.options.cost) else cost.estimate
         forecast = Forecast(self.egraph, self.encoded, best, model, freezing=bool(self.job.frozen))
         safe = never_much_worse(best, priced, forecast, cheapest)
         return safe if safe is best or not self._may_branch() else switched(best, safe, forecast)
@@ -148,6 +139,7 @@ class Engine:
             laws={rule.name: rule.law for rule in self.egraph.rules if rule.name in decisive},
             seconds=dict(self.seconds),
             stopped_by=saturation.stopped_by,
+            target=self.target,
             graphs=None if job.for_inductor else comparison.graphs(rewrites),
         )
 
@@ -157,8 +149,8 @@ def _cost_model(engine: Engine) -> cost.CostModel:
     if callable(options.cost):
         return cost.custom(options.cost)
     if options.cost == "measured":
-        from eqsat_fx.extract.measured import measured, settled
+        from eqsat_fx.extract.cost.measured import measured, settled
 
         root = engine.encoded.terms[engine.graph.output_node()]
         return measured(settled(egraph.terms, egraph.retired, root), engine.deadline)
-    return cost.analytic
+    return cost.estimate

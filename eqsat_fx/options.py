@@ -6,13 +6,16 @@ The rules are imported only when asked for: a compile that hits the cache has no
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal
 
+from eqsat_fx.rewrites.target import Target
+
 if TYPE_CHECKING:
     from eqsat_fx.extract.cost import Operation
-    from eqsat_fx.rewrites.rule import Rule
+    from eqsat_fx.rewrites.laws.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Options:
     verify: bool = False
     strict: bool = False
     check: bool = True
+    target: Target | str | os.PathLike[str] | None = None
 
     @staticmethod
     def of(given: Mapping[str, Any], other_names: Iterable[str] = ()) -> Options:
@@ -50,8 +54,17 @@ class Options:
         for name in ("verify", "strict", "check"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if isinstance(self.target, str | os.PathLike):
+            object.__setattr__(self, "target", Target.load(self.target))
+        if not isinstance(self.target, Target | None):
+            raise ValueError(f"target must be a Target or the path of one, not {self.target!r}")
         if self.picks_rules:
             self.selected()
+
+    @property
+    def described(self) -> Target | None:
+        """The target, which a path has become by now."""
+        return self.target if isinstance(self.target, Target) else None
 
     @property
     def picks_rules(self) -> bool:

@@ -10,12 +10,14 @@ from torch import fx
 
 from eqsat_fx import internals
 from eqsat_fx.checks.rewrites import Fault, check
-from eqsat_fx.engine import Engine, Job
+from eqsat_fx.engine import Engine
+from eqsat_fx.fx.regions import UnknownModeError
+from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
-from eqsat_fx.provenance import Comparison
-from eqsat_fx.regions import UnknownModeError
-from eqsat_fx.report import Report, Totals
-from eqsat_fx.user_trials import FalseRuleError
+from eqsat_fx.provenance.changes import Comparison
+from eqsat_fx.report import Report
+from eqsat_fx.report.records import Totals
+from eqsat_fx.rewrites.laws.trials import FalseRuleError
 from eqsat_fx.warning import OptimizationWarning
 
 MAX_GRAPH_NODES = 200_000

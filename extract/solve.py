@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from itertools import count
 
 from eqsat_fx.extract.graph import CostGraph, NoAcyclicChoiceError, Selection
-from eqsat_fx.extract.greedy import Program, bottom_up
-from eqsat_fx.extract.problem import (
+from eqsat_fx.extract.solvers.greedy import Program, bottom_up
+from eqsat_fx.extract.solvers.problem import (
     Choice,
     Option,
     Problem,
@@ -17,7 +17,7 @@ from eqsat_fx.extract.problem import (
     postorder,
     total_cost,
 )
-from eqsat_fx.extract.search import search
+from eqsat_fx.extract.solvers.search import search
 
 _UNCHOSEN: Option = (math.inf, ())
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from eqsat_fx.rewrites.target.description import Target, reference
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -15,7 +17,7 @@ class Setting:
     """Autograd has yet to run on the result: the forward stage."""
     has_backward: bool = False
     """The graph holds its own backward pass."""
-    lifting: bool = False
+    translating: bool = False
     """Terms are being built to mirror and price the program, so views stay as written."""
     rounding: bool = True
     """Identities over the reals are allowed."""
@@ -25,6 +27,7 @@ class Setting:
     """The result must run with torch alone, so it may not call this package's operators."""
     for_inductor: bool = False
     """Inductor compiles the result."""
+    target: Target = reference("cpu")  # noqa: RUF009
 
     @property
     def can_store(self) -> bool:

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from eqsat_fx.rewrites import onednn_kernels
+from eqsat_fx.rewrites.target import calibration, local
+from tests.targets import FAST_ONEDNN, rates_with
 
 # Test processes run side by side, and the programs are too small to gain from threads.
 torch.set_num_threads(1)
@@ -17,9 +18,15 @@ def fresh_state():
 @pytest.fixture(autouse=True)
 def plain_cpu(monkeypatch):
     """Tests get the same graphs on any machine."""
-    monkeypatch.setattr(onednn_kernels, "is_faster", lambda: False)
+    monkeypatch.setattr(calibration, "rates", rates_with())
 
 
 @pytest.fixture
 def onednn(plain_cpu, monkeypatch):
-    monkeypatch.setattr(onednn_kernels, "is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(calibration, "rates", rates_with(**FAST_ONEDNN))
+
+
+@pytest.fixture
+def triton_offered(monkeypatch):
+    """The rules take any device to have Triton. The operator then runs in plain PyTorch."""
+    monkeypatch.setattr(local, "_triton_runs", lambda device, dtype: True)

@@ -10,8 +10,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import eqsat_fx
-from eqsat_fx.backend import Compilation
-from eqsat_fx.inductor import decompositions
+from eqsat_fx.backend.compilation import Compilation
+from eqsat_fx.backend.handover import decompositions
 from eqsat_fx.options import Options
 
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"

@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 from eqsat_fx.checks.examiner import Examiner
 from eqsat_fx.checks.sizes import Sizes
-from eqsat_fx.emit import Emitted, Emitter
-from eqsat_fx.encode import Verbatim
+from eqsat_fx.encode.original import Original
 from eqsat_fx.engine import Engine
-from eqsat_fx.rewrites.indexed import Copy, opened
-from eqsat_fx.rewrites.operators.attention import Attention, Parts, Scores, Weights
+from eqsat_fx.fx.emit import Emitted, Emitter
+from eqsat_fx.fx.values import value_of
+from eqsat_fx.rewrites.attention.partial import Attention, Parts, Scores, Weights
+from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.operators.contraction import contract
 from eqsat_fx.rewrites.operators.pointwise import add, aten, cast, mul, pointwise, where
 from eqsat_fx.rewrites.operators.reductions import rowwise
 from eqsat_fx.rewrites.refusal import Refusal, require
-from eqsat_fx.rewrites.rule import Rule
-from eqsat_fx.rewrites.term import Term
-from eqsat_fx.tracing import TRACING_ERRORS
-from eqsat_fx.values import value_of
+from eqsat_fx.rewrites.terms.indexed import Copy, opened
+from eqsat_fx.rewrites.terms.term import Term
+from eqsat_fx.rewrites.tracing import TRACING_ERRORS
 from eqsat_fx.walk import reached
 
 MOST_TESTS = 1000
@@ -78,7 +78,7 @@ class _Watch:
         return replace(rule, apply=apply, variants=tuple(map(self.over, rule.variants)))
 
     def _unseen_operands(self, term: Term) -> Iterator[Term]:
-        if term not in self.operands and not isinstance(term.op, Verbatim):
+        if term not in self.operands and not isinstance(term.op, Original):
             self.operands[term] = term.operands
             yield from term.operands
 
@@ -98,7 +98,7 @@ class _Values:
         return self.emitted[term]
 
     def _emit(self, term: Term) -> Emitted:
-        if isinstance(term.op, Verbatim):
+        if isinstance(term.op, Original):
             node = self.emitter.graph.call_function(id)
             node.meta["val"] = value_of(term.op.node)
             self.anchors[node] = term.op.node
@@ -115,19 +115,19 @@ class _Values:
         return alone
 
 
-def _spelled_out(stage: Term) -> Term:
-    """What a stage of attention stands for."""
-    require(isinstance(stage.op, Scores | Weights | Attention), "it has no plain form")
-    f = opened(stage)
-    parts, dtype = Parts.of(f), stage.dtype
+def _spelled_out(partial: Term) -> Term:
+    """What a partial attention stands for."""
+    require(isinstance(partial.op, Scores | Weights | Attention), "it has no plain form")
+    f = opened(partial)
+    parts, dtype = Parts.of(f), partial.dtype
     recipe = parts.recipe
     x = mul(cast(contract(parts.q, parts.k, parts.depth), dtype), recipe.scale)
     if recipe.cap is not None:
         x = mul(pointwise(aten.tanh.default, x), recipe.cap)
     x = add(where(parts.keep, x, 0), cast(parts.bias, dtype))
-    if not isinstance(stage.op, Scores):
+    if not isinstance(partial.op, Scores):
         x = rowwise("softmax" if recipe.dead_rows == "nan" else "safe_softmax", x, parts.keys)
         x = mul(x, 1 / (1 - recipe.dropout))
-    if isinstance(stage.op, Attention):
+    if isinstance(partial.op, Attention):
         x = contract(x, cast(parts.v, dtype), parts.keys)
     return x.arranged(f.result)

@@ -15,8 +15,9 @@ from eqsat_fx.checks.sides import Cutter, Pair, Sides
 from eqsat_fx.checks.sizes import Sizes, UncheckableError, assignments
 from eqsat_fx.checks.trial import Difference, difference
 from eqsat_fx.engine import Engine
-from eqsat_fx.tracing import TRACING_ERRORS
-from eqsat_fx.values import SYMBOLIC, tensors_in, value_of
+from eqsat_fx.fx.values import value_of
+from eqsat_fx.rewrites.terms.tensors import SYMBOLIC, tensors_in
+from eqsat_fx.rewrites.tracing import TRACING_ERRORS
 
 BUDGET, BUDGET_PER_NODE = 400_000_000, 100_000
 """The steps that the checks of one graph may take."""
@@ -32,9 +33,9 @@ _AGREED: dict[bytes, tuple[bool, int]] = {}
 _MOST_REMEMBERED = 10_000
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     unchecked: str | None = None
-    """Why there is no verdict."""
+    """Why there is no outcome."""
     is_shrunk: bool = False
     """It was reached at reduced sizes only."""
     difference: Difference | None = None
@@ -51,16 +52,16 @@ class Examiner:
         self.cutter = Cutter(engine.encoded)
         self.sizes = assignments(engine.fake_mode.shape_env, _symbols(graph))
         self.budget, self.spent = BUDGET + BUDGET_PER_NODE * len(graph.nodes), 0
-        self.verdicts: dict[bytes, Verdict] = {}
+        self.outcomes: dict[bytes, Outcome] = {}
         self.escalated = False
-        """The last verdict took more than one run of the sides as first cut."""
+        """The last outcome took more than one run of the sides as first cut."""
 
-    def verdict(
+    def outcome(
         self, pairs: Sequence[Pair], anchors: Mapping[fx.Node, fx.Node]
-    ) -> tuple[Sides | None, Verdict]:
+    ) -> tuple[Sides | None, Outcome]:
         # Past the budget, there is still time to recognise the layers that were checked.
         if self.spent > 1.25 * self.budget:
-            return None, Verdict(_SPENT)
+            return None, Outcome(_SPENT)
         near = self.cutter.cut(pairs, anchors)
         self.spent += work.CUT * len(near) * len(self.sizes)
         return near, self.thread.submit(self._at_all_sizes, near, anchors).result()
@@ -70,45 +71,45 @@ class Examiner:
     ) -> bool:
         """Outside the budget, for blaming a rule."""
         self.spent, near = 0, self.cutter.cut(pairs, anchors)
-        verdict = self.thread.submit(self._settled, near, anchors, sizes, False).result()
-        return verdict.difference is not None
+        outcome = self.thread.submit(self._settled, near, anchors, sizes, False).result()
+        return outcome.difference is not None
 
-    def _at_all_sizes(self, near: Sides, anchors: Mapping[fx.Node, fx.Node]) -> Verdict:
-        verdicts = []
+    def _at_all_sizes(self, near: Sides, anchors: Mapping[fx.Node, fx.Node]) -> Outcome:
+        outcomes = []
         for sizes in self.sizes:
             try:
-                verdicts.append(self._remembered(near, anchors, sizes))
+                outcomes.append(self._remembered(near, anchors, sizes))
             except UncheckableError as reason:
-                verdicts.append(Verdict(str(reason)))
-            if verdicts[-1].difference:
-                return verdicts[-1]._replace(sizes=sizes)
-        if not verdicts[0].unchecked:
-            return next((x for x in verdicts if x.unchecked == _SPENT), verdicts[0])
-        return verdicts[0] if all(x.unchecked for x in verdicts) else Verdict(is_shrunk=True)
+                outcomes.append(Outcome(str(reason)))
+            if outcomes[-1].difference:
+                return outcomes[-1]._replace(sizes=sizes)
+        if not outcomes[0].unchecked:
+            return next((x for x in outcomes if x.unchecked == _SPENT), outcomes[0])
+        return outcomes[0] if all(x.unchecked for x in outcomes) else Outcome(is_shrunk=True)
 
-    def _remembered(self, near: Sides, anchors: Mapping[fx.Node, fx.Node], sizes: Sizes) -> Verdict:
+    def _remembered(self, near: Sides, anchors: Mapping[fx.Node, fx.Node], sizes: Sizes) -> Outcome:
         mode = self.engine.job.stage == "forward", self.engine.regions.autocast
         key = near.digest(sizes) + repr(mode).encode()
-        if key in self.verdicts:
-            return self.verdicts[key]
+        if key in self.outcomes:
+            return self.outcomes[key]
         if self.spent > self.budget:
-            return Verdict(_SPENT)
+            return Outcome(_SPENT)
         if key in _AGREED:
             # It is charged all the same, so that what gets checked does not depend on history.
             is_shrunk, steps = _AGREED[key]
             self.spent += steps
-            verdict = Verdict(is_shrunk=is_shrunk)
+            outcome = Outcome(is_shrunk=is_shrunk)
         else:
             before, self.escalated = self.spent, False
-            verdict = self._settled(near, anchors, sizes)
-            if not (verdict.unchecked or self.escalated) and len(_AGREED) < _MOST_REMEMBERED:
-                _AGREED[key] = verdict.is_shrunk, self.spent - before
-        self.verdicts[key] = verdict
-        return verdict
+            outcome = self._settled(near, anchors, sizes)
+            if not (outcome.unchecked or self.escalated) and len(_AGREED) < _MOST_REMEMBERED:
+                _AGREED[key] = outcome.is_shrunk, self.spent - before
+        self.outcomes[key] = outcome
+        return outcome
 
     def _settled(
         self, near: Sides, anchors: Mapping[fx.Node, fx.Node], sizes: Sizes, confirm: bool = True
-    ) -> Verdict:
+    ) -> Outcome:
         """Any agreement clears the sides. A difference stands once it has no other explanation."""
         program = self._traced(near, sizes)
         first = self._reduced(program)
@@ -130,37 +131,37 @@ class Examiner:
         last = self._tried(program, is_shrunk=False)
         return first._replace(is_shrunk=False) if last.difference else last
 
-    def _traced(self, sides: Sides, sizes: Sizes) -> Program | Verdict:
+    def _traced(self, sides: Sides, sizes: Sizes) -> Program | Outcome:
         engine = self.engine
         self.spent += work.TRACE * len(sides)
         try:
             return traced(sides, sizes, engine.regions.autocast, engine.job.stage == "forward")
         except NewSideError as error:
-            return Verdict(difference=Difference(str(error), error.program))
+            return Outcome(difference=Difference(str(error), error.program))
         except UncheckableError as reason:
-            return Verdict(str(reason))
+            return Outcome(str(reason))
         except TRACING_ERRORS:
-            return Verdict("it cannot be traced apart from its graph")
+            return Outcome("it cannot be traced apart from its graph")
 
-    def _reduced(self, program: Program | Verdict) -> Verdict:
+    def _reduced(self, program: Program | Outcome) -> Outcome:
         """Runs it as it is if it is small, and otherwise shrunk: boldly, then with caution."""
-        if isinstance(program, Verdict):
+        if isinstance(program, Outcome):
             return program
         steps = work.Meter(program).steps()
         if steps <= USUAL:
             return self._tried(program, is_shrunk=False)
-        verdict, most = Verdict(_LARGE), max((self.budget - self.spent) // 2, USUAL)
+        outcome, most = Outcome(_LARGE), max((self.budget - self.spent) // 2, USUAL)
         for cautious in (False, True):
             smaller = shrunk(program, USUAL, cautious=cautious)
             if smaller and work.Meter(smaller).steps() <= min(most, steps // 2):
-                verdict = self._tried(smaller, is_shrunk=True)
-                if not verdict.unchecked and (cautious or not verdict.difference):
-                    return verdict
-                most = SUSPECT if verdict.difference else most
+                outcome = self._tried(smaller, is_shrunk=True)
+                if not outcome.unchecked and (cautious or not outcome.difference):
+                    return outcome
+                most = SUSPECT if outcome.difference else most
             self.escalated = True
-        return self._tried(program, is_shrunk=False) if steps <= most else Verdict(_LARGE)
+        return self._tried(program, is_shrunk=False) if steps <= most else Outcome(_LARGE)
 
-    def _tried(self, program: Program, *, is_shrunk: bool) -> Verdict:
+    def _tried(self, program: Program, *, is_shrunk: bool) -> Outcome:
         meter = work.Meter(program)
         steps = meter.fixed + meter.steps()
 
@@ -170,10 +171,10 @@ class Examiner:
         try:
             found = difference(program, charge)
         except UncheckableError as reason:
-            return Verdict(str(reason))
+            return Outcome(str(reason))
         if found and is_shrunk and not found.operands:
-            return Verdict(_LARGE)  # the new side does not run, which shrinking may have caused
-        return Verdict(None, is_shrunk, found)
+            return Outcome(_LARGE)  # the new side does not run, which shrinking may have caused
+        return Outcome(None, is_shrunk, found)
 
 
 _SPENT, _LARGE = "the budget of work was spent", "it is too large, and cannot be shrunk"

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from eqsat_fx import internals
-from eqsat_fx.branches import COND, trained_cond
 from eqsat_fx.checks.sides import Sides, is_number
 from eqsat_fx.checks.sizes import Sizes, UncheckableError
-from eqsat_fx.tracing import Recorded, Recorder
-from eqsat_fx.values import attribute, evaluate, is_plain, tensors_in, value_of
+from eqsat_fx.fx.values import attribute, evaluate, value_of
+from eqsat_fx.rebuild.branches import COND, trained_cond
+from eqsat_fx.rewrites.terms.tensors import is_plain, tensors_in
+from eqsat_fx.rewrites.tracing import Recorded, Recorder
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")

@@ -9,13 +9,13 @@ from functools import partial
 from torch import Tensor, fx
 
 from eqsat_fx.checks.blame import false_rule
-from eqsat_fx.checks.examiner import Examiner, Verdict
+from eqsat_fx.checks.examiner import Examiner, Outcome
 from eqsat_fx.checks.listing import listing
 from eqsat_fx.checks.sides import Sides, is_number
-from eqsat_fx.describing import source_line
 from eqsat_fx.engine import Engine
-from eqsat_fx.provenance import Change, Comparison
-from eqsat_fx.report import Checks, Rewrite
+from eqsat_fx.fx.describing import source_line
+from eqsat_fx.provenance.changes import Change, Comparison
+from eqsat_fx.report.records import Checks, Rewrite
 from eqsat_fx.walk import reached
 
 
@@ -41,8 +41,8 @@ def check(engine: Engine, comparison: Comparison, rewrites: Sequence[Rewrite]) -
     anchors = {change.pairs[0][1]: change.node for change in reversed(changes)} | copies
     groups = _grouped(changes, anchors)
     groups.sort(key=lambda group: -sum(savings.get(x.node.name, -1e-12) for x in group))
-    verdicts: dict[str, Verdict] = {}
-    covered: dict[str, Verdict] = {}
+    outcomes: dict[str, Outcome] = {}
+    covered: dict[str, Outcome] = {}
     with ThreadPoolExecutor(1) as thread:
         examiner = Examiner(engine, thread)
         for group in groups:
@@ -50,15 +50,15 @@ def check(engine: Engine, comparison: Comparison, rewrites: Sequence[Rewrite]) -
             heads = {change.node for change in group}
             own = {new for _, new in pairs if anchors.get(new) in heads and new not in copies}
             hidden = {node: anchors.pop(node) for node in own}
-            sides, verdict = examiner.verdict(pairs, anchors)
-            if sides and verdict.difference:
-                return _fault(examiner, comparison, group, sides, verdict)
+            sides, outcome = examiner.outcome(pairs, anchors)
+            if sides and outcome.difference:
+                return _fault(examiner, comparison, group, sides, outcome)
             anchors |= hidden
             # A rewrite inside a branch has no node to show for itself, but runs with the branch.
-            covered |= {node.name: verdict for node in (sides.old if sides else ())}
-            verdicts |= {change.node.name: verdict for change in group}
-    covered |= verdicts
-    found = [covered.get(rewrite.node, Verdict("it gives no tensor")) for rewrite in rewrites]
+            covered |= {node.name: outcome for node in (sides.old if sides else ())}
+            outcomes |= {change.node.name: outcome for change in group}
+    covered |= outcomes
+    found = [covered.get(rewrite.node, Outcome("it gives no tensor")) for rewrite in rewrites]
     checked = [x for x in found if not x.unchecked]
     unchecked = Counter(x.unchecked for x in found if x.unchecked)
     return Checks(len(checked), sum(x.is_shrunk for x in checked), dict(unchecked), examiner.spent)
@@ -86,15 +86,15 @@ def _fault(
     comparison: Comparison,
     group: Sequence[Change],
     sides: Sides,
-    verdict: Verdict,
+    outcome: Outcome,
 ) -> Fault:
-    difference = verdict.difference
+    difference = outcome.difference
     assert difference is not None
-    assert verdict.sizes is not None
+    assert outcome.sizes is not None
     nodes = {node.name for node in (*sides.operands, *sides.old)}
     # A false step further up can have made two operands one.
     above = {x.name for x in reached(sides.old, lambda node: node.all_input_nodes)} - nodes
-    blame = partial(false_rule, examiner.engine, examiner.thread, sizes=verdict.sizes)
+    blame = partial(false_rule, examiner.engine, examiner.thread, sizes=outcome.sizes)
     if rule := blame(nodes) or blame(above):
         subject = f"the rule {rule}"
     elif rule := next((x.name for change in group for x in comparison.rules(change)), None):
@@ -103,8 +103,8 @@ def _fault(
         subject = "rebuilding"
     place = source_line(group[0].node) or f"the node {group[0].node.name}"
     message = f"{subject} is wrong at {place}\nThe rewritten form {difference.what}."
-    if verdict.is_shrunk:
+    if outcome.is_shrunk:
         message += " That is at reduced sizes: the real ones are too large to confirm it."
     if program := listing(difference):
         message += f" This program shows it:\n\n{program}"
-    return Fault(rule, message, difference.operands, not verdict.is_shrunk)
+    return Fault(rule, message, difference.operands, not outcome.is_shrunk)

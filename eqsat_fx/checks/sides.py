@@ -12,8 +12,9 @@ import torch
 from torch import fx
 
 from eqsat_fx.checks.sizes import Sizes
-from eqsat_fx.encode import Encoded
-from eqsat_fx.values import SYMBOLIC, attribute, tensors_in, value_of
+from eqsat_fx.encode.encoder import Encoded
+from eqsat_fx.fx.values import attribute, value_of
+from eqsat_fx.rewrites.terms.tensors import SYMBOLIC, tensors_in
 
 Pair = tuple[fx.Node, fx.Node]
 """A node that is trusted, as a rule one of the program, and one that should equal it."""
@@ -85,8 +86,12 @@ class Cutter:
         """Floats that come from an unknown float, unlike masks, positions and constants."""
         for node, term in encoded.terms.items():
             inputs = node.all_input_nodes
-            lifted = term.op.parts or term.definition is not term or term.eclass is not term
-            if inputs[0] in self.known if _picks(node) else lifted and node.op.startswith("call"):
+            translated = term.op.parts or term.definition is not term or term.eclass is not term
+            if (
+                inputs[0] in self.known
+                if _picks(node)
+                else translated and node.op.startswith("call")
+            ):
                 self.known.add(node)
                 if node.target is torch.ops.aten.lift_fresh_copy.default:
                     self.known.update(inputs)

@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from eqsat_fx.values import SYMBOLIC
+from eqsat_fx.rewrites.terms.tensors import SYMBOLIC
 
 _SMALL = (3, 5, 7, 11, 13, 17, 19, 23)
 _ROUND = (4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)

@@ -11,9 +11,9 @@ from eqsat_fx.checks.operands import GENERATOR, Draw, drawing, draws
 from eqsat_fx.checks.program import Call, NewSideError, Program, Value
 from eqsat_fx.checks.sizes import UncheckableError
 from eqsat_fx.checks.stand_ins import STAND_INS
-from eqsat_fx.tracing import TRACING_ERRORS
-from eqsat_fx.user_trials import TOLERANCE, mismatches
-from eqsat_fx.values import tensors_in
+from eqsat_fx.rewrites.laws.trials import TOLERANCE, mismatches
+from eqsat_fx.rewrites.terms.tensors import tensors_in
+from eqsat_fx.rewrites.tracing import TRACING_ERRORS
 
 _NOISE_MARGIN = 4
 """A fault is so many times larger than the program's own rounding error."""

@@ -1,7 +1,7 @@
 """The commands and their flags. The work is in the modules that each one imports."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -134,6 +134,27 @@ def rules(
 
         chosen = listing.chosen(names, rules_from)
     listing.show(chosen, as_json=json, as_markdown=markdown)
+
+
+@app.command()
+def target(
+    device: Annotated[Literal["cpu", "cuda"], Option(help="Which of this machine's.")] = "cpu",
+    threads: Annotated[
+        int | None, Option(min=1, metavar="N", help="For a CPU; torch's number if left out.")
+    ] = None,
+    strict: Strict = False,
+) -> None:
+    """Print this machine's description, as JSON for --target."""
+    with running(strict=strict), step("Calibrating"):
+        import torch
+
+        from eqsat_fx.rewrites.target.local import local_target
+
+        if device == "cuda" and not torch.cuda.is_available():
+            raise Failure("This machine has no CUDA device. Run the command on one that has.")
+        torch.set_num_threads(threads or torch.get_num_threads())
+        described = local_target(device)
+    print(described.to_json(), end="")
 
 
 @app.command()

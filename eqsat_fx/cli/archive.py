@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.pt2_archive._package import load_pt2
 
 from eqsat_fx.cli.model import Model
 from eqsat_fx.cli.terminal import Failure, brief
+from eqsat_fx.internals.export import load_pt2
 
 _EXPORT = "Save the model with torch.export.save, or give FILE.py:FACTORY."
 _EXPORT_AGAIN = f"Export it again with torch {torch.__version__}."

@@ -9,7 +9,7 @@ from eqsat_fx.cli import sources
 from eqsat_fx.cli.request import Request
 from eqsat_fx.cli.terminal import console, print_json
 from eqsat_fx.options import Options
-from eqsat_fx.rewrites.rule import Rule
+from eqsat_fx.rewrites.laws.rule import Rule
 
 _FIELDS = ("name", "family", "law", "exact", "keeps_gradients")
 
@@ -22,7 +22,7 @@ def show(rules: Sequence[Rule], *, as_json: bool, as_markdown: bool) -> None:
     if as_json:
         print_json({"rules": [{name: getattr(rule, name) for name in _FIELDS} for rule in rules]})
     elif as_markdown:
-        from eqsat_fx.catalogue import markdown
+        from eqsat_fx.cli.catalogue import markdown
 
         print(markdown(), end="")
     else:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from eqsat_fx.api import Program
-from eqsat_fx.export_input import Examples
+from eqsat_fx.api.optimizing import Program
+from eqsat_fx.inputs.exported import Examples
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,20 @@ from pathlib import Path
 from torch import nn
 from torch.export import ExportedProgram
 
-from eqsat_fx.api import Prepared, prepare
+from eqsat_fx.api.explaining import explain_job
+from eqsat_fx.api.optimizing import Prepared, prepare
+from eqsat_fx.checks.verify import Check, compare
 from eqsat_fx.cli import archive, sources, summary
 from eqsat_fx.cli.model import Model
 from eqsat_fx.cli.outputs import Outputs, replacing
 from eqsat_fx.cli.request import Request
 from eqsat_fx.cli.terminal import Exit, Failure, brief, console, print_json, step
-from eqsat_fx.explaining import explain_job
-from eqsat_fx.export_input import exported
 from eqsat_fx.extract import serialize
+from eqsat_fx.inputs.exported import exported
+from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import Engine, Job, attempt
+from eqsat_fx.pipeline import Engine, attempt
 from eqsat_fx.report import Report
-from eqsat_fx.verify import Check, compare
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,13 @@ from torch.export import ExportedProgram
 
 from eqsat_fx import internals
 from eqsat_fx.backend import reports
+from eqsat_fx.checks.verify import Check, compare
 from eqsat_fx.cli import summary
 from eqsat_fx.cli.model import Model
 from eqsat_fx.cli.terminal import Exit, Failure, brief, console, print_json, step
+from eqsat_fx.fx.values import drop_dtype_checks
+from eqsat_fx.internals import inductor
 from eqsat_fx.report import Report
-from eqsat_fx.values import drop_dtype_checks
-from eqsat_fx.verify import Check, compare
 
 _TURN_SECONDS = 0.05
 
@@ -98,7 +99,7 @@ def run(
     }
     calls = {name: _call(each, args, kwargs, training) for name, each in contenders.items()}
     earlier = len(reports())
-    with torch.set_grad_enabled(training), torch._inductor.config.patch(freezing=freeze):
+    with torch.set_grad_enabled(training), inductor.config.patch(freezing=freeze):
         try:
             calls["eager"]()
         except Exception as error:

@@ -77,6 +77,9 @@ class Request:
     check: Annotated[
         bool, Option(help="Run both sides of each chosen rewrite on random operands.")
     ] = True
+    target: Annotated[
+        str | None, Option(help="Optimize for a machine that `target` described.", metavar="FILE")
+    ] = None
     strict: Strict = False
     json: Json = False
 

@@ -15,13 +15,13 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from eqsat_fx import internals
-from eqsat_fx.api import examples_for
+from eqsat_fx.api.optimizing import examples_for
 from eqsat_fx.cli import archive
 from eqsat_fx.cli.model import Model
 from eqsat_fx.cli.request import Request
 from eqsat_fx.cli.terminal import Failure, brief, step
 from eqsat_fx.options import Options
-from eqsat_fx.rewrites.rule import Rule
+from eqsat_fx.rewrites.laws.rule import Rule
 
 _RETURNS = "Return (model, args) or (model, args, kwargs)."
 
@@ -94,6 +94,7 @@ def options(request: Request) -> dict[str, Any]:
         "cost": request.cost,
         "extraction": request.extraction,
         "check": request.check,
+        "target": request.target,
         **{name: limit for name, limit in limits.items() if limit is not None},
     }
     try:

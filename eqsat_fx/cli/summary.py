@@ -10,8 +10,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from eqsat_fx.checks.verify import Check
 from eqsat_fx.report import Report
-from eqsat_fx.verify import Check
 
 _MOST_RULES = 10
 
@@ -24,7 +24,9 @@ def changes(reports: Sequence[Report]) -> RenderableType:
         counts[rewrite.rule] += 1
         savings[rewrite.rule] = savings.get(rewrite.rule, 0) + rewrite.saving
     notes = [f"A graph was left as it is: {r.declined}." for r in reports if r.declined]
-    notes += [f"The search stopped early, at its {r.stopped_by}." for r in reports if r.stopped_by]
+    for budget in dict.fromkeys(r.stopped_by for r in reports if r.stopped_by):
+        flag = budget.replace("_", "-")
+        notes.append(f"The search stopped early, at its {budget}. Raise it with --{flag}.")
     if not counts:
         return Text("\n".join(["Nothing was rewritten.", *notes]))
     laws = {name: law for report in reports for name, law in report.laws.items()}

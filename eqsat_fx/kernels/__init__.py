@@ -1,13 +1,7 @@
-"""Triton kernels as extraction targets. Importing this registers `torch.ops.eqsat_fx`.
+"""What rebuilt graphs call at run time. Importing this registers our operators with torch."""
 
-Triton itself is imported only when a kernel is about to be built.
-"""
+from eqsat_fx.kernels.cpu import blocked_backward, copies, masked_rows, onednn  # noqa: F401
+from eqsat_fx.kernels.triton import ops  # noqa: F401
+from eqsat_fx.kernels.triton.autotune import KernelWarning
 
-from eqsat_fx.kernels.launch import can_run
-from eqsat_fx.kernels.ops import without_idle_stores
-from eqsat_fx.kernels.verdicts import KernelWarning, pays
-from eqsat_fx.rewrites.operators.epilogue import KERNELS
-
-__all__ = ["KernelWarning", "without_idle_stores"]
-
-KERNELS.can_run, KERNELS.pays = can_run, pays
+__all__ = ["KernelWarning"]

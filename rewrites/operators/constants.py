@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from eqsat_fx.rewrites.axes import Axis, extent, fresh
-from eqsat_fx.rewrites.indexed import Indexed, source
-from eqsat_fx.rewrites.lifting import Call, Shaped, lifts
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.sizes import Size, runtime
-from eqsat_fx.rewrites.term import Facts, Operator, Term
+from eqsat_fx.rewrites.terms.axes import Axis, extent, fresh
+from eqsat_fx.rewrites.terms.indexed import Indexed, source
+from eqsat_fx.rewrites.terms.sizes import Size, runtime
+from eqsat_fx.rewrites.terms.term import Facts, Operator, Term
+from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -113,45 +113,45 @@ def _filled(call: Call, value: Any) -> Term:
     return constant(value, call.dtype, call.device).arranged(fresh(call.shape))
 
 
-@lifts(aten.full.default, aten.full_like.default)
+@translates(aten.full.default, aten.full_like.default)
 def _full(call: Call, like: Any, value: Any, **_: Any) -> Term:
     return _filled(call, value)
 
 
-@lifts(aten.new_full.default)
+@translates(aten.new_full.default)
 def _new_full(call: Call, like: Shaped, size: Any, value: Any, **_: Any) -> Term:
     return _filled(call, value)
 
 
-@lifts(aten.scalar_tensor.default)
+@translates(aten.scalar_tensor.default)
 def _scalar(call: Call, value: Any, **_: Any) -> Term:
     return _filled(call, value)
 
 
-@lifts(aten.fill.Scalar)
+@translates(aten.fill.Scalar)
 def _fill(call: Call, x: Shaped, value: Any) -> Term:
     require(not x.term.requires_grad, "the result has a gradient")
     return _filled(call, value)
 
 
-@lifts(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
+@translates(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
 def _zeros(call: Call, *_: Any, **__: Any) -> Term:
     return _filled(call, 0)
 
 
-@lifts(aten.ones.default, aten.ones_like.default, aten.new_ones.default)
+@translates(aten.ones.default, aten.ones_like.default, aten.new_ones.default)
 def _ones(call: Call, *_: Any, **__: Any) -> Term:
     return _filled(call, 1)
 
 
-@lifts(torch.ops.prims.iota.default)
+@translates(torch.ops.prims.iota.default)
 def _iota(call: Call, length: Size, *, start: Size, step: Size, **_: Any) -> Term:
     integral = type(step) is int and not isinstance(start, float)
     require(call.dtype == torch.int64 and integral, "the range is not of 64-bit integers")
     return Term(Iota(length, start, step, call.device))
 
 
-@lifts(aten.arange.default, aten.arange.start, aten.arange.start_step)
+@translates(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(call: Call, *bounds: Any, **_: Any) -> Term:
     start = bounds[0] if len(bounds) > 1 else 0
     return _iota(call, call.shape[0], start=start, step=bounds[2] if len(bounds) > 2 else 1)

@@ -6,16 +6,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from eqsat_fx.rewrites import layout
-from eqsat_fx.rewrites.axes import Axes, Axis, among, extent, fresh, leaves, union, without
-from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, opened
-from eqsat_fx.rewrites.lifting import Call, Shaped, lifts
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.pointwise import Bias, add, mul, rounds_early
 from eqsat_fx.rewrites.operators.reductions import total
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.sizes import hint
-from eqsat_fx.rewrites.term import Matmul, Term, Work
+from eqsat_fx.rewrites.terms import layout
+from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, extent, fresh, leaves, union, without
+from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, opened
+from eqsat_fx.rewrites.terms.sizes import hint
+from eqsat_fx.rewrites.terms.term import Matmul, Term, Work
+from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
 
@@ -120,12 +120,12 @@ def _product(call: Call, a: Shaped, b: Shaped) -> tuple[Indexed, list[Axis]]:
     return Contract(UNSIGNED).built([a.aligned(left), b.aligned(right)], dims, [k]), dims
 
 
-@lifts(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+@translates(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
 def _matmul(call: Call, a: Shaped, b: Shaped) -> Term:
     return _product(call, a, b)[0].term
 
 
-@lifts(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+@translates(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def _addmm(call: Call, bias: Shaped, a: Shaped, b: Shaped, *, beta: Any, alpha: Any) -> Term:
     """With `beta=0` the bias is not read, and with `alpha=0` the product may not be."""
     require(number(beta) is not None and number(alpha) != 0, "a factor is symbolic or zero")

@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 
 import torch
 
-from eqsat_fx.rewrites import layout
-from eqsat_fx.rewrites.axes import Axis, among, extent, fresh, without
-from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, opened
-from eqsat_fx.rewrites.lifting import Call, Shaped, lifts
 from eqsat_fx.rewrites.operators.contraction import contract
 from eqsat_fx.rewrites.operators.pointwise import add, mul, pointwise, rounds_early
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.sizes import Shape, hint, product
-from eqsat_fx.rewrites.term import Matmul, Term, Work
+from eqsat_fx.rewrites.terms import layout
+from eqsat_fx.rewrites.terms.axes import Axis, among, extent, fresh, without
+from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, opened
+from eqsat_fx.rewrites.terms.sizes import Shape, hint, product
+from eqsat_fx.rewrites.terms.term import Matmul, Term, Work
+from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
 
@@ -67,7 +67,7 @@ def _as(t: torch.Tensor, axes: list[Axis], lead: list[Axis], rest: list[Axis], s
     return layout.reshaped(t, (extent(lead), *shape))
 
 
-@lifts(aten.convolution.default)
+@translates(aten.convolution.default)
 def _convolution(call: Call, x: Shaped, w: Shaped, bias: Shaped | None, *rest: Any) -> Term:
     stride, padding, dilation, transposed, _, groups = rest
     geometry = tuple(map(tuple, (stride, padding, dilation)))
@@ -88,7 +88,7 @@ def _convolution(call: Call, x: Shaped, w: Shaped, bias: Shaped | None, *rest: A
     return (add(y, Indexed(bias.term, [filters])) if bias else y).arranged(dims)
 
 
-@lifts(aten._native_batch_norm_legit_no_training.default)
+@translates(aten._native_batch_norm_legit_no_training.default)
 def _batch_norm(call: Call, x: Shaped, *rest: Any) -> Sequence[Term | None]:
     *tensors, _, eps = rest
     require(all(t is None or t.term.dtype == call.dtype for t in tensors), "the dtypes differ")
@@ -100,7 +100,7 @@ def _batch_norm(call: Call, x: Shaped, *rest: Any) -> Sequence[Term | None]:
     return (add(y, bias) if bias else y).arranged(dims), None, None
 
 
-@lifts(aten.native_batch_norm.default)
+@translates(aten.native_batch_norm.default)
 def _batch_norm_in_either_mode(call: Call, x: Shaped, *rest: Any) -> Sequence[Term | None]:
     weight, bias, mean, variance, training, momentum, eps = rest
     require(mean and variance and not training, "it uses the statistics of the batch")

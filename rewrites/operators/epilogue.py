@@ -1,54 +1,29 @@
 """Contractions that also do the elementwise work after them: `addmm`, and our Triton kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 
-from eqsat_fx.rewrites import layout, setting
-from eqsat_fx.rewrites.axes import Signature, extent, leaves
-from eqsat_fx.rewrites.epilogues import Epilogue, parse
-from eqsat_fx.rewrites.indexed import Indexed
+from eqsat_fx.kernels.triton.epilogues import Epilogue, Problem, parse
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.operators.constants import Pick
 from eqsat_fx.rewrites.operators.contraction import Contract, Plan
-from eqsat_fx.rewrites.sizes import hint
-from eqsat_fx.rewrites.term import Facts, Operator, Term, Work
+from eqsat_fx.rewrites.terms import layout
+from eqsat_fx.rewrites.terms.axes import Signature, extent, leaves
+from eqsat_fx.rewrites.terms.indexed import Indexed
+from eqsat_fx.rewrites.terms.sizes import hint
+from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
 
 PREFERENCE = 0.95
 """The kernel is offered only once it has proved no slower than the library, so its matmul is priced
 at this fraction of the library's: enough to outweigh the margin that every new term is charged."""
 
 
-class Problem(NamedTuple):
-    """All that decides how fast the kernel is."""
-
-    epilogue: str
-    dtype: torch.dtype
-    device: torch.device
-    sizes: tuple[int, ...]
-    """batch, m, n and k."""
-    transposed: tuple[bool, ...]
-    """For x and each weight: its last dimension is not the dense one."""
-    extras: tuple[tuple[torch.dtype, tuple[bool, ...]], ...]
-    """The dtype of each, and whether it varies along batch, m and n."""
-
-
-@dataclass
-class Kernels:
-    """What the rules ask of `eqsat_fx.kernels`, which fills this in when it is imported."""
-
-    can_run: Callable[[torch.device, torch.dtype], bool] = lambda device, dtype: False
-    pays: Callable[[Problem], bool] = lambda problem: False
-
-
-KERNELS = Kernels()
-
-
 def has_kernel(product: Term) -> bool:
-    """A clock chooses the kernel and its tiling, so one run may round otherwise than the next."""
-    wanted = not (setting.current().portable or torch.are_deterministic_algorithms_enabled())
-    return wanted and KERNELS.can_run(product.device, product.dtype)
+    known = setting.current()
+    return not known.portable and known.target.on(product.device).has("triton", product.dtype)
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from eqsat_fx.rewrites import layout
-from eqsat_fx.rewrites.axes import Axes, Axis, extent, fresh, leaves, union, without
-from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, Opened, Structured, source
-from eqsat_fx.rewrites.lifting import Call, Shaped, lifts
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.sizes import Shape, Size, hint, product, runtime
-from eqsat_fx.rewrites.term import Facts, Operator, Term, Work
+from eqsat_fx.rewrites.terms import layout
+from eqsat_fx.rewrites.terms.axes import Axes, Axis, extent, fresh, leaves, union, without
+from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened, Structured, source
+from eqsat_fx.rewrites.terms.sizes import Shape, Size, hint, product, runtime
+from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
+from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
 _JUMP = 50
@@ -158,7 +158,7 @@ class Diagonal(Structured):
         return layout.reshaped(x, (self.rows, self.length, self.length)).diagonal(0, 1, 2)
 
 
-@lifts(aten.diagonal.default, exact=True)
+@translates(aten.diagonal.default, exact=True)
 def _diagonal(call: Call, x: Shaped, offset: int, a: int, b: int) -> Term:
     require(offset == 0 and x.shape[a] == x.shape[b] != 1, "it is not the diagonal of a square")
     value, dims = x.indexed()
@@ -176,20 +176,20 @@ def _gathered(call: Call, target: Any, x: Shaped, dim: int, indices: Sequence[Sh
     return op.built(operands, [*dims[:dim], *made, *dims[end:]], dims[dim:end]).term
 
 
-@lifts(aten.index.Tensor, aten._unsafe_index.Tensor)
+@translates(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(call: Call, x: Shaped, indices: Sequence[Shaped | None]) -> Term:
     used = [i for i, index in enumerate(indices) if index is not None]
     require(used == list(range(used[0], used[-1] + 1)), "the indexed dimensions are apart")
     return _gathered(call, call.target, x, used[0], [i for i in indices if i is not None])
 
 
-@lifts(aten.index_select.default)
+@translates(aten.index_select.default)
 def _index_select(call: Call, x: Shaped, dim: int, index: Shaped) -> Term:
     require(x.shape, "the tensor has no dimension")
     return _gathered(call, call.target, x, dim % len(x.shape), [index])
 
 
-@lifts(aten.gather.default)
+@translates(aten.gather.default)
 def _gather(call: Call, x: Shaped, dim: int, index: Shaped, *, sparse_grad: bool) -> Term:
     require(x.shape and len(x.shape) == len(index.shape) and not sparse_grad, "the call is unusual")
     places, dims = index.indexed()
@@ -200,7 +200,7 @@ def _gather(call: Call, x: Shaped, dim: int, index: Shaped, *, sparse_grad: bool
     return TakeAlong(UNSIGNED).built(operands, dims, [source_dims[dim]]).term
 
 
-@lifts(aten.embedding.default)
+@translates(aten.embedding.default)
 def _embedding(call: Call, table: Shaped, index: Shaped, padding: int, *flags: bool) -> Term:
     plain = padding == -1 and not any(flags)
     require(plain or not table.term.requires_grad, "the gradient is not that of a gather")

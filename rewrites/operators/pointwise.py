@@ -7,16 +7,18 @@ from typing import Any, ClassVar
 
 import sympy
 import torch
-from torch._inductor import inductor_prims
 
-from eqsat_fx.rewrites import layout, setting
-from eqsat_fx.rewrites.axes import Axis, extent, fresh, leaves, union
-from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, Opened, inlined, source
-from eqsat_fx.rewrites.lifting import Call, Shaped, lifts, unchanged
+from eqsat_fx import internals
+from eqsat_fx.internals import inductor_prims
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.sizes import hint, runtime
-from eqsat_fx.rewrites.term import Facts, Term, Work
+from eqsat_fx.rewrites.terms import layout
+from eqsat_fx.rewrites.terms.axes import Axis, extent, fresh, leaves, union
+from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened, inlined, source
+from eqsat_fx.rewrites.terms.sizes import hint, runtime
+from eqsat_fx.rewrites.terms.term import Facts, Term, Work
+from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates, unchanged
 
 aten, prims = torch.ops.aten, torch.ops.prims
 CAST = aten._to_copy.default
@@ -267,7 +269,7 @@ def detach(x: Indexed) -> Indexed:
 
 @cache
 def is_pointwise(target: Any) -> bool:
-    schema = target._schema
+    schema = internals.schema(target)
     return (
         target.namespace in ("aten", "prims")
         and torch.Tag.pointwise in target.tags
@@ -306,8 +308,8 @@ def _as_written(call: Call, target: Any, given: Sequence[Any], **keywords: Any) 
     return _operator(target, values, keywords, call.dtype, weak).built(operands, dims).term
 
 
-def lift_pointwise(call: Call, *values: Any, **keywords: Any) -> Term:
-    """The lifter of every operator that `is_pointwise` and has no other."""
+def translate_pointwise(call: Call, *values: Any, **keywords: Any) -> Term:
+    """The translator of every operator that `is_pointwise` and has no other."""
     target = _CANONICAL.get(call.target, call.target)
     if call.dtype == torch.bool:
         target = _LOGICAL.get(target, target)
@@ -316,7 +318,7 @@ def lift_pointwise(call: Call, *values: Any, **keywords: Any) -> Term:
     return _as_written(call, target, values, **keywords)
 
 
-@lifts(aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar)
+@translates(aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar)
 def _add(call: Call, a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Term:
     target = _CANONICAL.get(call.target, call.target)
     require(not isinstance(factor, Shaped), "the factor is symbolic")
@@ -329,7 +331,7 @@ def _add(call: Call, a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Term
     return _as_written(call, target, [a, b])
 
 
-@lifts(CAST, prims.convert_element_type.default, exact=True)
+@translates(CAST, prims.convert_element_type.default, exact=True)
 def _cast(call: Call, x: Shaped, *_: Any, pin_memory: Any = None, **__: Any) -> Term:
     require(call.device == x.term.device and not pin_memory, "it moves the tensor")
     if call.dtype == x.term.dtype:
@@ -338,14 +340,14 @@ def _cast(call: Call, x: Shaped, *_: Any, pin_memory: Any = None, **__: Any) -> 
     return _as_written(call, CAST, [x], dtype=call.dtype)
 
 
-@lifts(aten.detach.default, exact=True)
+@translates(aten.detach.default, exact=True)
 def _detach(call: Call, x: Shaped) -> Term:
     if setting.current().differentiable:
         return _as_written(call, call.target, [x])
     return unchanged(x)
 
 
-@lifts(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+@translates(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def _masked_fill(call: Call, x: Shaped, mask: Shaped, value: Any) -> Term:
     if isinstance(value, Shaped) and number(Indexed(value.term)) is not None:
         value = number(Indexed(value.term))
@@ -358,7 +360,7 @@ def _masked_fill(call: Call, x: Shaped, mask: Shaped, value: Any) -> Term:
     return _as_written(call, aten.where.self, [mask, Shaped(fill.term, ()), x])
 
 
-@lifts(aten.index_put.default)
+@translates(aten.index_put.default)
 def _assigned(
     call: Call, x: Shaped, indices: Sequence[Any], value: Shaped, accumulate: bool
 ) -> Term:
@@ -372,7 +374,7 @@ def _assigned(
     )
 
 
-@lifts(aten.tril.default, aten.triu.default)
+@translates(aten.tril.default, aten.triu.default)
 def _triangle(call: Call, x: Shaped, diagonal: Any) -> Term:
     value, dims = x.indexed()
     rows, columns = (positions([axis], call.device) for axis in dims[-2:])
@@ -382,7 +384,7 @@ def _triangle(call: Call, x: Shaped, diagonal: Any) -> Term:
     return where(inside, value, 0).arranged(dims)
 
 
-@lifts(inductor_prims.fma)
+@translates(inductor_prims.fma)
 def _fma(call: Call, a: Any, b: Any, c: Any) -> Term:
     require(
         all(isinstance(x, Shaped) and x.term.dtype == call.dtype for x in (a, b, c)), "promotion"

@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 
 import torch
 
-from eqsat_fx.rewrites import layout, setting
-from eqsat_fx.rewrites.axes import Axes, Axis, among, extent, union, without
-from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, Labelled, source
-from eqsat_fx.rewrites.lifting import Call, Shaped, lifts
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.operators.pointwise import add, cast, mul, tiled_steps
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.sizes import hint
-from eqsat_fx.rewrites.term import Term, Work
+from eqsat_fx.rewrites.terms import layout
+from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, extent, union, without
+from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, source
+from eqsat_fx.rewrites.terms.sizes import hint
+from eqsat_fx.rewrites.terms.term import Term, Work
+from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
 
@@ -162,7 +163,7 @@ def _reduced(call: Call, function: str, x: Shaped, dim: Any, *parameters: Any) -
     )
 
 
-@lifts(
+@translates(
     *(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim),
     *(aten.amax.default, aten.amin.default, aten.any.dim, aten.logsumexp.default),
 )
@@ -170,29 +171,29 @@ def _reduce(call: Call, x: Shaped, dim: Any = None, keepdim: bool = False, **_: 
     return _reduced(call, call.target.overloadpacket.__name__, x, dim)
 
 
-@lifts(aten.max.dim)
+@translates(aten.max.dim)
 def _max(call: Call, x: Shaped, dim: int, keepdim: bool) -> Sequence[Term | None]:
     """`max` sends its gradient to one of several ties, where `amax` shares it."""
     value, over = _rows(call, x, dim)
     return Reduce(UNSIGNED, "max").built([value], without(value.axes, over), over).term, None
 
 
-@lifts(aten.var.correction)
+@translates(aten.var.correction)
 def _var(call: Call, x: Shaped, dim: Any, *, correction: Any, keepdim: bool) -> Term:
     return _reduced(call, "var", x, dim, correction)
 
 
-@lifts(aten.var_mean.correction)
+@translates(aten.var_mean.correction)
 def _var_mean(call: Call, x: Shaped, dim: Any, *, correction: Any, keepdim: bool) -> Sequence[Term]:
     return _reduced(call, "var", x, dim, correction), _reduced(call, "mean", x, dim)
 
 
-@lifts(aten.linalg_vector_norm.default)
+@translates(aten.linalg_vector_norm.default)
 def _norm(call: Call, x: Shaped, order: float, dim: Any, keepdim: bool, **_: Any) -> Term:
     return _reduced(call, "norm", x, dim, order)
 
 
-@lifts(
+@translates(
     aten._softmax.default,
     aten._safe_softmax.default,
     aten._log_softmax.default,
@@ -205,7 +206,7 @@ def _along(call: Call, x: Shaped, dim: int, *_: Any, **__: Any) -> Term:
     return Rowwise(UNSIGNED, function).built([value], value.axes, over).term
 
 
-@lifts(aten._softmax_backward_data.default)
+@translates(aten._softmax_backward_data.default)
 def _softmax_backward(call: Call, gradient: Shaped, weights: Shaped, dim: int, _: Any) -> Term:
     require(weights.shape and not setting.current().differentiable, "it is not in a joint graph")
     require(gradient.term.dtype == weights.term.dtype == call.dtype, "it changes the dtype")
@@ -213,7 +214,7 @@ def _softmax_backward(call: Call, gradient: Shaped, weights: Shaped, dim: int, _
     return softmax_gradient(gradient.aligned(dims), value, [dims[dim]]).arranged(dims)
 
 
-@lifts(aten.native_layer_norm.default)
+@translates(aten.native_layer_norm.default)
 def _layer_norm(
     call: Call,
     x: Shaped,

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from eqsat_fx.rewrites import layout
-from eqsat_fx.rewrites.axes import Axes, Axis, among, around, extent, fresh, leaves, without
-from eqsat_fx.rewrites.indexed import Indexed, Opened, Structured, source
-from eqsat_fx.rewrites.lifting import Call, Shaped, lifts, unchanged
 from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.sizes import Size, at_most, gcd, normal, product, quotient, runtime
-from eqsat_fx.rewrites.term import Facts, Term, Work
+from eqsat_fx.rewrites.terms import layout
+from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, around, extent, fresh, leaves, without
+from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, Structured, source
+from eqsat_fx.rewrites.terms.sizes import Size, at_most, gcd, normal, product, quotient, runtime
+from eqsat_fx.rewrites.terms.term import Facts, Term, Work
+from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates, unchanged
 
 aten = torch.ops.aten
 
@@ -174,7 +174,7 @@ def _from_front(index: Size, size: Size) -> Size:
     return normal(size + index)
 
 
-@lifts(aten.slice.Tensor, exact=True)
+@translates(aten.slice.Tensor, exact=True)
 def _slice(call: Call, x: Shaped, dim: int, start: Size, end: Size, step: Size) -> Term:
     size, length = x.shape[dim], call.shape[dim]
     if size == length:
@@ -192,29 +192,29 @@ def _slice(call: Call, x: Shaped, dim: int, start: Size, end: Size, step: Size) 
     return _cut(Shaped(covered, blocks), dim % len(x.shape) + 1, phase, 1)
 
 
-@lifts(aten.select.int, exact=True)
+@translates(aten.select.int, exact=True)
 def _select(call: Call, x: Shaped, dim: int, index: Size) -> Term:
     return _cut(x, dim, _from_front(index, x.shape[dim]), 1)
 
 
-@lifts(aten.split_with_sizes.default, exact=True)
+@translates(aten.split_with_sizes.default, exact=True)
 def _split_with_sizes(call: Call, x: Shaped, sizes: Sequence[Size], dim: int) -> list[Term | None]:
     starts = accumulate(sizes, initial=0)
     return [_cut(x, dim, a, n) if n != 0 else None for a, n in zip(starts, sizes, strict=False)]
 
 
-@lifts(aten.split.Tensor, exact=True)
+@translates(aten.split.Tensor, exact=True)
 def _split(call: Call, x: Shaped, size: Size, dim: int) -> list[Term | None]:
     last = normal(x.shape[dim] - size * (call.results - 1))
     return _split_with_sizes(call, x, [*[size] * (call.results - 1), last], dim)
 
 
-@lifts(aten.unbind.int, exact=True)
+@translates(aten.unbind.int, exact=True)
 def _unbind(call: Call, x: Shaped, dim: int) -> list[Term | None]:
     return _split(call, x, 1, dim)
 
 
-@lifts(aten.cat.default, aten.stack.default, exact=True)
+@translates(aten.cat.default, aten.stack.default, exact=True)
 def _cat(call: Call, pieces: Sequence[Any], dim: int) -> Term:
     terms = [x.term for x in pieces if x.term.numel != 0]
     require(all(x.dtype == call.dtype for x in terms), "the pieces are promoted")

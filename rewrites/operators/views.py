@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from eqsat_fx.rewrites.axes import Axis, fresh
-from eqsat_fx.rewrites.lifting import Call, Shaped, lifts, unchanged, viewed
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.sizes import Size
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import Axis, fresh
+from eqsat_fx.rewrites.terms.sizes import Size
+from eqsat_fx.rewrites.terms.term import Term
+from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates, unchanged, viewed
 
 aten = torch.ops.aten
 
 
-@lifts(
+@translates(
     aten.view.default,
     aten.reshape.default,
     aten._unsafe_view.default,
@@ -30,25 +30,25 @@ def _reshape(call: Call, x: Shaped, *_: Any, **__: Any) -> Term:
     return unchanged(x)
 
 
-@lifts(aten.view.dtype, exact=True)
+@translates(aten.view.dtype, exact=True)
 def _reinterpret(call: Call, x: Shaped, dtype: torch.dtype) -> Term:
     require(dtype == x.term.dtype and not x.term.requires_grad, "it reinterprets or detaches")
     return unchanged(x)
 
 
-@lifts(aten.constant_pad_nd.default, exact=True)
+@translates(aten.constant_pad_nd.default, exact=True)
 def _pad(call: Call, x: Shaped, pad: Sequence[Size], value: Any) -> Term:
     require(all(size == 0 for size in pad), "it pads")
     return unchanged(x)
 
 
-@lifts(aten.permute.default, exact=True)
+@translates(aten.permute.default, exact=True)
 def _permute(call: Call, x: Shaped, order: Sequence[int]) -> Term:
     value, dims = x.indexed()
     return viewed(value, [dims[i] for i in order])
 
 
-@lifts(aten.transpose.int, aten.t.default, exact=True)
+@translates(aten.transpose.int, aten.t.default, exact=True)
 def _transpose(call: Call, x: Shaped, a: int = 0, b: int = -1) -> Term:
     order = list(range(len(x.shape)))
     if order:
@@ -56,13 +56,13 @@ def _transpose(call: Call, x: Shaped, a: int = 0, b: int = -1) -> Term:
     return _permute(call, x, order)
 
 
-@lifts(aten.expand.default, exact=True)
+@translates(aten.expand.default, exact=True)
 def _expand(call: Call, x: Shaped, *_: Any, **__: Any) -> Term:
     dims = fresh(call.shape)
     return viewed(x.aligned(dims), dims)
 
 
-@lifts(aten.copy.default, exact=True)
+@translates(aten.copy.default, exact=True)
 def _copy(call: Call, overwritten: Shaped, x: Shaped, *_: Any) -> Term:
     require(isinstance(x, Shaped), "the source is a number")
     require(x.term.facts[1:3] == (call.dtype, call.device), "it converts the tensor")
@@ -70,14 +70,14 @@ def _copy(call: Call, overwritten: Shaped, x: Shaped, *_: Any) -> Term:
     return _expand(call, x)
 
 
-@lifts(aten.repeat.default, exact=True)
+@translates(aten.repeat.default, exact=True)
 def _repeat(call: Call, x: Shaped, repeats: Sequence[Size]) -> Term:
     value, dims = Shaped(x.term, (1,) * (len(repeats) - len(x.shape)) + x.shape).indexed()
     pairs = zip(fresh(repeats), dims, strict=True)
     return viewed(value, [axis for pair in pairs for axis in pair])
 
 
-@lifts(
+@translates(
     aten.upsample_nearest1d.default,
     aten.upsample_nearest2d.default,
     aten.upsample_nearest3d.default,

@@ -2,24 +2,8 @@
 
 from typing import NamedTuple
 
-from eqsat_fx.rewrites.rule import Rule
-from eqsat_fx.rewrites.rules import (
-    activation,
-    algebra,
-    attention,
-    attention_backward,
-    batch,
-    concat,
-    epilogue,
-    flex,
-    fold,
-    narrow,
-    noop,
-    onednn,
-    relative,
-    softmax,
-    store,
-)
+from eqsat_fx.rewrites.laws.rule import Rule
+from eqsat_fx.rewrites.modules import modules_of
 
 
 class Phase(NamedTuple):
@@ -49,23 +33,9 @@ SCHEDULE = (
     Phase("kernels", 16),
 )
 
-_MODULES = (
-    noop,
-    concat,
-    batch,
-    softmax,
-    attention,
-    attention_backward,
-    flex,
-    algebra,
-    relative,
-    activation,
-    narrow,
-    fold,
-    store,
-    epilogue,
-    onednn,
-)
 RULES: tuple[Rule, ...] = tuple(
-    value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule)
+    value
+    for module in modules_of(__name__)
+    for value in vars(module).values()
+    if isinstance(value, Rule)
 )

@@ -2,14 +2,14 @@
 
 import torch
 
-from eqsat_fx.rewrites.indexed import Indexed, opened
-from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.pointwise import arguments, mul, pointwise
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Example, Family
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.indexed import Indexed, opened
+from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.term import Term
 
 aten = torch.ops.aten
 rule = Family("activation", phase="algebra", loses=Loss.NONE)

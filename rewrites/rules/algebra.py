@@ -13,7 +13,18 @@ import torch
 import torch.nn.functional as F
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.axes import (
+from eqsat_fx.rewrites.analyses.demand import is_needed
+from eqsat_fx.rewrites.attention.partial import Partial
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
+from eqsat_fx.rewrites.operators.constants import Constant
+from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
+from eqsat_fx.rewrites.operators.gather import Gather, Reached, TakeAlong
+from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul, pointwise, where
+from eqsat_fx.rewrites.operators.reductions import total
+from eqsat_fx.rewrites.operators.slices import Concat, sliced
+from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.terms.axes import (
     Axes,
     among,
     are_distinct,
@@ -24,27 +35,10 @@ from eqsat_fx.rewrites.axes import (
     union,
     without,
 )
-from eqsat_fx.rewrites.demand import is_needed
-from eqsat_fx.rewrites.indexed import (
-    Indexed,
-    Opened,
-    Structured,
-    opened,
-    source,
-)
-from eqsat_fx.rewrites.language import Same, named
-from eqsat_fx.rewrites.losses import Loss
-from eqsat_fx.rewrites.operators.attention import Stage
-from eqsat_fx.rewrites.operators.constants import Constant
-from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
-from eqsat_fx.rewrites.operators.gather import Gather, Reached, TakeAlong
-from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul, pointwise, where
-from eqsat_fx.rewrites.operators.reductions import total
-from eqsat_fx.rewrites.operators.slices import Concat, sliced
-from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Equalities, Example, Family
-from eqsat_fx.rewrites.sizes import hint
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, Structured, opened, source
+from eqsat_fx.rewrites.terms.patterns import Same, named
+from eqsat_fx.rewrites.terms.sizes import hint
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("algebra", phase="algebra")
 SUM_OR_MEAN = named("sum", "mean")
@@ -262,7 +256,7 @@ def gather_later(term: Term, gather: Term) -> Term:
         "the axis is read",
     )
     require(
-        not isinstance(term.op, Stage | Concat | Gather | TakeAlong),
+        not isinstance(term.op, Partial | Concat | Gather | TakeAlong),
         "it only moves data",
     )
     require(term.dtype.is_floating_point, "an unused row could divide by zero")

@@ -1,7 +1,7 @@
 """Attention: a softmax between two contractions, along the axis that the second one sums.
 
 Each rule takes one step of the spelling into a `Scores` or `Weights` term, so the steps compose in
-any order. operators/attention.py gives the meaning of those terms.
+any order. attention/partial.py defines those terms.
 """
 
 import math
@@ -12,20 +12,13 @@ import egglog
 import torch
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.axes import among, leaves, same_set, without
-from eqsat_fx.rewrites.indexed import Indexed, Opened, opened, source
-from eqsat_fx.rewrites.kernel_calls import kernel_calls
-from eqsat_fx.rewrites.language import EClass, member, named, operand, tagged
-from eqsat_fx.rewrites.losses import Loss
-from eqsat_fx.rewrites.masks import is_training, stored
-from eqsat_fx.rewrites.operators.attention import (
-    MODERATE,
-    Attention,
-    Dropout,
-    Parts,
-    Scores,
-    Weights,
-)
+from eqsat_fx.rewrites.analyses.ranges import ABSORBING, bounds
+from eqsat_fx.rewrites.attention.kernel_calls import kernel_calls
+from eqsat_fx.rewrites.attention.masks import is_training, stored
+from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Dropout, Parts, Scores, Weights
+from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.constants import constant, number
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.pointwise import (
@@ -42,10 +35,11 @@ from eqsat_fx.rewrites.operators.pointwise import (
     where,
 )
 from eqsat_fx.rewrites.operators.reductions import reduce
-from eqsat_fx.rewrites.ranges import ABSORBING, bounds
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Equalities, Example, Family
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import among, leaves, same_set, without
+from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, opened, source
+from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("attention", phase="recognise", loses=Loss.NONE)
 feeds_softmax = egglog.relation("feeds_softmax", EClass, egg_fn="feeds_softmax")
@@ -64,18 +58,18 @@ def _feeds_softmax() -> Iterator[Any]:
         yield egglog.rule(*facts, operand(n, i, x)).then(feeds_softmax(x))
 
 
-def step(term: Term, stage: Term) -> tuple[Opened, Parts, int, list[Any]]:
-    """A pointwise term on a stage: itself, the stage's parts, the stage's place, and the others."""
+def step(term: Term, partial: Term) -> tuple[Opened, Parts, int, list[Any]]:
+    """A pointwise term on a partial attention: itself, the parts, their place, and the others."""
     f = opened(term)
     require(term.dtype.is_floating_point, "the result is not a float")
-    x = f.operands[f.position(stage)]
+    x = f.operands[f.position(partial)]
     values = arguments(f)
     place = next(i for i, value in enumerate(values) if value is x)
-    return f, Parts.of(x.open(stage)), place, values[:place] + values[place + 1 :]
+    return f, Parts.of(x.open(partial)), place, values[:place] + values[place + 1 :]
 
 
 def _scores(parts: Parts, f: Opened, dtype: torch.dtype) -> Term:
-    return parts.but(bias=cast(parts.bias, dtype)).staged(Scores, f.result, dtype).term
+    return parts.but(bias=cast(parts.bias, dtype)).as_term(Scores, f.result, dtype).term
 
 
 def _masked(parts: Parts, dtype: torch.dtype, **changes: Any) -> Parts:
@@ -117,7 +111,7 @@ def _scaled(parts: Parts, factor: float) -> Parts:
 )
 def start_scores(product: Term) -> Term:
     _, (q, k), result, depth = opened(product)
-    return Parts.plain(q, k, depth).staged(Scores, result, product.dtype).term
+    return Parts.plain(q, k, depth).as_term(Scores, result, product.dtype).term
 
 
 @rule(
@@ -232,16 +226,16 @@ def cap_scores(term: Term, scores: Term) -> Term:
 
 @rule(
     named("cast").of(named("Scores", "Weights")),
-    law="cast(stage) = stage, in a dtype at least as precise as that of q",
+    law="cast(scores) = scores, and so for weights, in a dtype at least as precise as that of q",
     example=Example(lambda q, k, v: (q @ k.mT).double().softmax(-1).to(v.dtype) @ v, *QKV),
 )
-def cast_stage(term: Term, stage: Term) -> Term:
-    f, parts, _, _ = step(term, stage)
+def cast_stage(term: Term, partial: Term) -> Term:
+    f, parts, _, _ = step(term, partial)
     precise = term.dtype == parts.q.dtype or term.dtype.itemsize > parts.q.dtype.itemsize
     require(precise, "the cast rounds more coarsely than the kernel would")
-    if isinstance(stage.op, Weights):
-        return parts.staged(Weights, f.result, term.dtype).term
-    if term.dtype.itemsize < stage.dtype.itemsize:
+    if isinstance(partial.op, Weights):
+        return parts.as_term(Weights, f.result, term.dtype).term
+    if term.dtype.itemsize < partial.dtype.itemsize:
         parts = _masked(parts, term.dtype) if parts.is_biased else parts
     return _scores(parts, f, term.dtype)
 
@@ -262,7 +256,7 @@ def softmax_of_scores(softmax: Term, scores: Term) -> Term:
     )
     dead_rows = "zero" if softmax.op.name == "safe_softmax" else "nan"
     parts = parts.but(q=q, k=k, coupled=[*among(k.axes, keys), *parts.coupled], dead_rows=dead_rows)
-    return parts.staged(Weights, result, softmax.dtype).term
+    return parts.as_term(Weights, result, softmax.dtype).term
 
 
 @rule(
@@ -276,7 +270,7 @@ def drop_weights(dropout: Term, weights: Term) -> Term:
     f = opened(weights)
     require(not weights.op.recipe.dropout, "the weights are dropped twice")
     parts = Parts.of(f).but(dropout=dropout.op.probability, draw=dropout.op.draw)
-    return parts.staged(Weights, f.result, weights.dtype).term
+    return parts.as_term(Weights, f.result, weights.dtype).term
 
 
 @rule(
@@ -332,10 +326,10 @@ def _without_nan_weights(parts: Parts, v: Indexed, f: Opened, shown: Indexed) ->
     q = where(shown, parts.q, 0) if parts.q.spans(shown.axes) else parts.q
     parts = parts.but(q=q, rest=[v])
     if parts.recipe.dead_rows != "nan" or bounds(parts.bias).low > -math.inf:
-        return parts.staged(Attention, f.result, v.dtype)
+        return parts.as_term(Attention, f.result, v.dtype)
     peak = reduce("amax", parts.bias, among(parts.bias.axes, parts.keys))
     poison = where(compare("eq", peak, -math.inf), constant(math.nan, v.dtype, v.term.device), 0)
-    return add(parts.but(dead_rows="zero").staged(Attention, f.result, v.dtype), poison)
+    return add(parts.but(dead_rows="zero").as_term(Attention, f.result, v.dtype), poison)
 
 
 @rule(
@@ -351,7 +345,7 @@ def attend(product: Term, weights: Term) -> Term:
         same_set(f.coupled, parts.keys), "the second product does not sum over the softmax's axis"
     )
     require(v.dtype == parts.q.dtype, "the two products run in different dtypes")
-    return parts.but(rest=[v]).staged(Attention, f.result, product.dtype).term
+    return parts.but(rest=[v]).as_term(Attention, f.result, product.dtype).term
 
 
 @rule(

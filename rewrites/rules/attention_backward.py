@@ -12,20 +12,20 @@ share one kernel, so extraction switches them together or not at all.
 import math
 from collections.abc import Iterator, Sequence
 
-from eqsat_fx.rewrites.axes import Axes, are_distinct, same_set, unify, union, without
-from eqsat_fx.rewrites.indexed import Indexed, opened
-from eqsat_fx.rewrites.kernel_calls import kernel_calls
-from eqsat_fx.rewrites.language import Same, named
-from eqsat_fx.rewrites.losses import Loss
-from eqsat_fx.rewrites.operators.attention import Parts, ScoresGradient, Weights
+from eqsat_fx.rewrites.attention.kernel_calls import kernel_calls
+from eqsat_fx.rewrites.attention.partial import Parts, ScoresGradient, Weights
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.pointwise import mul
 from eqsat_fx.rewrites.operators.reductions import SoftmaxGradient, softmax_gradient
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.rules.attention import QKV, step
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import Axes, are_distinct, same_set, unify, union, without
+from eqsat_fx.rewrites.terms.indexed import Indexed, opened
+from eqsat_fx.rewrites.terms.patterns import Same, named
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("attention", phase="recognise", loses=Loss.NONE)
 EXAMPLE = Example(
@@ -99,7 +99,7 @@ def _start(gradient: Term, casts: Sequence[Term], product: Term, weights: Term) 
     require(v.spans(keys) and v.dtype == parts.q.dtype, "the values do not fit the kernel")
     summed = without(v.axes, result)
     require(same_set(summed, without(incoming.axes, result)), "it is not dO @ v")
-    return parts.but(rest=[v, incoming]).staged(ScoresGradient, result, gradient.dtype).term
+    return parts.but(rest=[v, incoming]).as_term(ScoresGradient, result, gradient.dtype).term
 
 
 @rule(
@@ -142,10 +142,10 @@ def _conjuncts(x: Indexed, wanted: bool = True) -> Iterator[tuple[Indexed, bool]
     example=EXAMPLE,
     keeps_gradients=False,
 )
-def follow_scores_gradient(term: Term, stage: Term) -> Term:
-    f, parts, place, others = step(term, stage)
-    factor, unmasked = stage.op.factor, stage.op.unmasked
-    require(term.numel == stage.numel, "the gradient is broadcast")
+def follow_scores_gradient(term: Term, partial: Term) -> Term:
+    f, parts, place, others = step(term, partial)
+    factor, unmasked = partial.op.factor, partial.op.unmasked
+    require(term.numel == partial.numel, "the gradient is broadcast")
     require(
         term.dtype == parts.q.dtype or term.dtype.itemsize > parts.q.dtype.itemsize, "it rounds"
     )
@@ -160,7 +160,9 @@ def follow_scores_gradient(term: Term, stage: Term) -> Term:
         scale = number(others[0])
         require(scale and (place == 0 or term.op.name == "mul"), "the scale is not a known number")
         factor = factor * scale if term.op.name == "mul" else factor / scale
-    return parts.staged(ScoresGradient, f.result, term.dtype, factor=factor, unmasked=unmasked).term
+    return parts.as_term(
+        ScoresGradient, f.result, term.dtype, factor=factor, unmasked=unmasked
+    ).term
 
 
 def _queries(parts: Parts) -> Axes:
@@ -176,11 +178,11 @@ def _queries(parts: Parts) -> Axes:
     keeps_gradients=False,
     phase="kernels",
 )
-def fuse_score_gradients(product: Term, stage: Term) -> Equalities:
+def fuse_score_gradients(product: Term, partial: Term) -> Equalities:
     f = opened(product)
-    i = f.position(stage)
-    parts, other = Parts.of(f.operands[i].open(stage)), f.operands[1 - i]
-    zeroed = len(stage.op.unmasked) == len(list(_conjuncts(parts.keep)))
+    i = f.position(partial)
+    parts, other = Parts.of(f.operands[i].open(partial)), f.operands[1 - i]
+    zeroed = len(partial.op.unmasked) == len(list(_conjuncts(parts.keep)))
     require(zeroed or parts.recipe.fill == -math.inf, "filled scores would get a gradient")
     of_q = same_set(f.coupled, parts.keys)
     _identify([parts.k if of_q else parts.q], [other], [*f.result, *f.coupled], f.operands[i].axes)
@@ -190,7 +192,7 @@ def fuse_score_gradients(product: Term, stage: Term) -> Equalities:
     for call in kernel_calls(parts):
         gradient = call.gradients(parts.rest[1])[0 if of_q else 1]
         require(same_set(gradient.axes, f.result), "the gradient has other axes")
-        yield product, mul(gradient, stage.op.factor / parts.recipe.scale).arranged(f.result)
+        yield product, mul(gradient, partial.op.factor / parts.recipe.scale).arranged(f.result)
 
 
 _INCOMING = Same()
@@ -204,8 +206,8 @@ _INCOMING = Same()
     keeps_gradients=False,
     phase="kernels",
 )
-def fuse_value_gradient(product: Term, weights: Term, stage: Term) -> Equalities:
-    f, g = opened(product), opened(stage)
+def fuse_value_gradient(product: Term, weights: Term, partial: Term) -> Equalities:
+    f, g = opened(product), opened(partial)
     i, parts = f.position(weights), Parts.of(g)
     forward = Parts.of(f.operands[i].open(weights))
     require(forward.recipe == parts.recipe, "the weights differ")

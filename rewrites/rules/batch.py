@@ -7,17 +7,17 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 
-from eqsat_fx.rewrites.axes import Axis, among, around, extent, fresh, leaves, unify, without
-from eqsat_fx.rewrites.batching import likeness, likeness_but_for_width, stacked, widened
-from eqsat_fx.rewrites.demand import gradient_status
-from eqsat_fx.rewrites.indexed import Indexed, Structured, View, opened
-from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.analyses.batching import likeness, likeness_but_for_width, stacked, widened
+from eqsat_fx.rewrites.analyses.demand import gradient_status
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, by_root
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
 from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat, sliced
 from eqsat_fx.rewrites.refusal import Refusal, require
-from eqsat_fx.rewrites.rule import Equalities, Example, Family, by_root
-from eqsat_fx.rewrites.sizes import Size, hint, normal, quotient
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import Axis, among, around, extent, fresh, leaves, unify, without
+from eqsat_fx.rewrites.terms.indexed import Indexed, Structured, View, opened
+from eqsat_fx.rewrites.terms.sizes import Size, hint, normal, quotient
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("batch", phase="siblings", loses=Loss.NONE)
 Matches = Sequence[tuple[Term, ...]]

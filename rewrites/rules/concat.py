@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import torch
 
-from eqsat_fx.rewrites.axes import among, fresh
-from eqsat_fx.rewrites.indexed import Indexed, View, opened
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, by_root
 from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Equalities, Example, Family, by_root
-from eqsat_fx.rewrites.sizes import Size, at_most, hint, normal, quotient
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import among, fresh
+from eqsat_fx.rewrites.terms.indexed import Indexed, View, opened
+from eqsat_fx.rewrites.terms.sizes import Size, at_most, hint, normal, quotient
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("concat", phase="normalise", exact=True)
 Matches = Sequence[tuple[Term, ...]]

@@ -9,16 +9,15 @@ from typing import Any
 import egglog
 import torch.nn.functional as F
 
-from eqsat_fx.rewrites.axes import among, leaves
-from eqsat_fx.rewrites.chains import Chain, readers_of
-from eqsat_fx.rewrites.indexed import Indexed, opened
-from eqsat_fx.rewrites.language import EClass, member, named, operand, tagged
-from eqsat_fx.rewrites.losses import Loss
-from eqsat_fx.rewrites.operators.attention import Scores
+from eqsat_fx.kernels.triton import autotune
+from eqsat_fx.rewrites.analyses.chains import Chain, readers_of
+from eqsat_fx.rewrites.attention.partial import Scores
+from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, plan
 from eqsat_fx.rewrites.operators.epilogue import (
-    KERNELS,
     Accumulator,
     add_matmul,
     has_kernel,
@@ -26,8 +25,10 @@ from eqsat_fx.rewrites.operators.epilogue import (
 )
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
 from eqsat_fx.rewrites.refusal import Refusal, require
-from eqsat_fx.rewrites.rule import Equalities, Example, Family
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import among, leaves
+from eqsat_fx.rewrites.terms.indexed import Indexed, opened
+from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("epilogue", phase="kernels", loses=Loss.NONE)
 in_chain = egglog.relation("in_chain", EClass, egg_fn="in_chain")
@@ -114,7 +115,7 @@ def _fused(chain: Chain) -> Equalities:
     require(sum(x.startswith("p") for x in epilogue.operands) == count, "a product is not read")
     operands = [chain.x, *chain.weights, *extras]
     kernel, stored = matmul_epilogue(chain.plan, operands, count, epilogue, list(storable))
-    if not KERNELS.pays(kernel.op.problem(kernel)):
+    if not autotune.pays(kernel.op.problem(kernel)):
         require(epilogue.is_bias and extras[0].dtype == chain.x.dtype, "the library is faster")
         stored = {"t0": add_matmul(chain.plan, *operands)}  # type: ignore[arg-type]
     return [(storable[name].term, x.arranged(storable[name].axes)) for name, x in stored.items()]
@@ -147,7 +148,7 @@ def _followers(product: Term, readers: dict[Term, list[Term]]) -> set[Term]:
 
 
 @rule(
-    named("Accumulator", "Structured", "Verbatim").given(near_chain),
+    named("Accumulator", "Structured", "Original").given(near_chain),
     law="f(x @ a, x @ b, ...) and the values on the way to it are the stores of one kernel",
     example=GATED,
     together=lambda term: "all",

@@ -1,26 +1,25 @@
 """Attention on `flex_attention`, for what the fused kernel cannot do: cap scores, skip a window."""
 
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.axes import Axis, extent, without
-from eqsat_fx.rewrites.bands import Band, Inside, band_of
-from eqsat_fx.rewrites.indexed import Indexed, opened
-from eqsat_fx.rewrites.kernel_calls import Dimensions, KernelCall, free_axes
-from eqsat_fx.rewrites.linear import Order
-from eqsat_fx.rewrites.losses import Loss
-from eqsat_fx.rewrites.masks import Masking, maskings
-from eqsat_fx.rewrites.operators.attention import MASKING, MODERATE, Attention, Parts
-from eqsat_fx.rewrites.operators.flex import BLOCK, FlexAttention
-from eqsat_fx.rewrites.ranges import Region
+from eqsat_fx.rewrites.analyses.bands import Band, Inside, band_of
+from eqsat_fx.rewrites.analyses.linear import Order
+from eqsat_fx.rewrites.analyses.ranges import Region
+from eqsat_fx.rewrites.attention.flex import BLOCK, FlexAttention
+from eqsat_fx.rewrites.attention.kernel_calls import Dimensions, KernelCall, free_axes
+from eqsat_fx.rewrites.attention.masks import Masking, maskings
+from eqsat_fx.rewrites.attention.partial import MASKING, MODERATE, Attention, Parts
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Equalities, Example, Family
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import Axis, extent, without
+from eqsat_fx.rewrites.terms.indexed import Indexed, opened
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("attention", phase="kernels", loses=Loss.NONE)
 
@@ -68,7 +67,7 @@ def flex_attention(attention: Term) -> Equalities:
 
 
 def _require_kernel(parts: Parts) -> None:
-    known, device = setting.current(), parts.q.term.device.type
+    known, device = setting.current(), parts.q.term.device
     require(known.for_inductor, "flex_attention is a kernel only under Inductor")
     require(not known.has_backward, "flex_attention must be chosen before autograd")
     require(not parts.recipe.dropout, "flex_attention has no dropout")
@@ -76,22 +75,15 @@ def _require_kernel(parts: Parts) -> None:
     require(parts.q.dtype != torch.float64, "flex_attention takes no float64")
     static = all(type(axis.size) is int for x in parts.operands for axis in x.axes)
     require(static, "flex_attention would guard on a symbolic size")
-    _require_device(device)
+    _require_device(device, parts.q.dtype)
 
 
-def _require_device(device: str) -> None:
-    if device == "cpu":
+def _require_device(device: torch.device, dtype: torch.dtype) -> None:
+    target = setting.current().target.on(device)
+    require(target.has("flex_attention", dtype), "the target has no flex_attention")
+    if device.type == "cpu":
         require(not setting.current().differentiable, "flex_attention has no backward on a CPU")
         require(not setting.current().portable, "the result may call only torch's operators")
-        require(_cpu_has_kernel(), "Inductor has no flex_attention for this CPU and torch")
-    else:
-        require(device == "cuda", f"there is no flex_attention for {device}")
-
-
-def _cpu_has_kernel() -> bool:
-    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    recent = torch.__version__ >= "2.13"
-    return vectors and recent and sys.platform == "linux" and not torch.xpu.is_available()
 
 
 def _dimensions(parts: Parts) -> Dimensions:

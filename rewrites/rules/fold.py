@@ -5,15 +5,15 @@ from typing import Any
 import torch.nn.functional as F
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.indexed import Indexed, Opened, opened, source
-from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.convolution import Convolve
 from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Example, Family
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, opened, source
+from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("fold", phase="algebra")
 SCALE, SHIFT = named("mul", "div"), named("add", "sub")

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch.nn.functional as F
 
-from eqsat_fx.rewrites.axes import among, without
-from eqsat_fx.rewrites.indexed import Structured, opened
-from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.gather import Diagonal, Gather
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.refusal import Refusal, require
-from eqsat_fx.rewrites.rule import Equalities, Example, Family
-from eqsat_fx.rewrites.sizes import hint
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import among, without
+from eqsat_fx.rewrites.terms.indexed import Structured, opened
+from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.sizes import hint
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("narrow", phase="narrow")
 MAX_SELECTIONS = 8

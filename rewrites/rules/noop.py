@@ -2,15 +2,15 @@
 
 import torch
 
-from eqsat_fx.rewrites.indexed import Labelled, View, opened
-from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.pointwise import arguments, cast
 from eqsat_fx.rewrites.operators.slices import Concat, Slice
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Example, Family
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.indexed import Labelled, View, opened
+from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("noop", phase="views", exact=True, loses=Loss.NONE)
 

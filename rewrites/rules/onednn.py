@@ -2,20 +2,22 @@
 
 import torch
 
-from eqsat_fx.rewrites import onednn_kernels, setting
-from eqsat_fx.rewrites.axes import Axes, leaves
-from eqsat_fx.rewrites.indexed import Indexed, opened
-from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.kernels.cpu import onednn
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.attention.fused import FusedAttention
+from eqsat_fx.rewrites.attention.onednn import OneDnnAttention
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.constants import Pick
 from eqsat_fx.rewrites.operators.contraction import Contract, Plan, plan
-from eqsat_fx.rewrites.operators.fused import FusedAttention
-from eqsat_fx.rewrites.operators.onednn import OneDnnAttention, onednn_product
+from eqsat_fx.rewrites.operators.onednn import onednn_product
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Example, Family
 from eqsat_fx.rewrites.rules.epilogue import summands
-from eqsat_fx.rewrites.sizes import hint
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import Axes, leaves
+from eqsat_fx.rewrites.terms.indexed import Indexed, opened
+from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.sizes import hint
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("onednn", phase="kernels", loses=Loss.NONE)
 
@@ -25,13 +27,18 @@ def _require_onednn(term: Term) -> None:
     require(known.for_inductor and not known.portable, "the result may run on another machine")
     require(not known.differentiable, "the operator has no gradient")
     require(term.device.type == "cpu" and term.dtype == torch.float32, "not float32 on a CPU")
-    require(onednn_kernels.is_faster(), "torch's own matmul is as fast on this CPU")
+    target = known.target.on(term.device)
+    require(target.has("onednn", term.dtype), "the target has no oneDNN")
+    require(target.rates.onednn > target.rates.float32, "torch's own matmul is as fast")
 
 
 def _plan(x: Indexed, w: Indexed, over: Axes) -> Plan:
     groups = plan(x.axes, w.axes, over)
     size = groups.matmul
-    require(onednn_kernels.matmul_pays(size.m, size.n, size.k), "the matmul is small")
+    require(
+        onednn.matmul_pays(size.m, size.n, size.k, setting.current().target.threads),
+        "the matmul is small",
+    )
     return groups
 
 
@@ -73,5 +80,6 @@ def onednn_attention(result: Term, kernel: Term) -> Term:
     op = kernel.op
     require(result.op.index == 0 and not op.dropout, "this is not the plain result")
     rows, keys, width = map(hint, (op.shapes[0][2], op.shapes[1][2], op.width))
-    require(onednn_kernels.attention_pays(rows, keys, width, op.causal), "the blocks are small")
+    threads = setting.current().target.threads
+    require(onednn.attention_pays(rows, keys, width, op.causal, threads), "the blocks are small")
     return Term(OneDnnAttention(op), kernel.operands)

@@ -2,17 +2,17 @@
 
 import torch
 
-from eqsat_fx.rewrites.axes import Axis, among, extent, leaves, unify, without
-from eqsat_fx.rewrites.indexed import UNSIGNED, Indexed, opened
-from eqsat_fx.rewrites.losses import Loss
-from eqsat_fx.rewrites.offsets import by_offset, windows
+from eqsat_fx.rewrites.analyses.offsets import by_offset, windows
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.gather import Gather, TakeAlong
 from eqsat_fx.rewrites.operators.slices import columns, joined, sliced
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Example, Family
-from eqsat_fx.rewrites.sizes import Size, normal, quotient
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import Axis, among, extent, leaves, unify, without
+from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, opened
+from eqsat_fx.rewrites.terms.sizes import Size, normal, quotient
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("relative", phase="algebra", loses=Loss.NONE)
 

@@ -4,17 +4,17 @@ import math
 
 import torch
 
-from eqsat_fx.rewrites.axes import Axes, Axis, are_distinct, leaves, unify
-from eqsat_fx.rewrites.indexed import Indexed, opened
-from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.pointwise import arguments, cast, div
 from eqsat_fx.rewrites.operators.reductions import rowwise
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Example, Family
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.axes import Axes, Axis, are_distinct, leaves, unify
+from eqsat_fx.rewrites.terms.indexed import Indexed, opened
+from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("softmax", phase="recognise", loses=Loss.NONE)
 EXP, SUM = named("exp"), named("sum")

@@ -3,9 +3,8 @@
 import torch
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.indexed import Copy, View, inlined_steps, opened
-from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.pointwise import (
     cast,
     compare,
@@ -16,9 +15,10 @@ from eqsat_fx.rewrites.operators.pointwise import (
     unpacks_mask,
 )
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Example, Family
-from eqsat_fx.rewrites.sizes import hint
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.indexed import Copy, View, inlined_steps, opened
+from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.sizes import hint
+from eqsat_fx.rewrites.terms.term import Term
 
 rule = Family("store", phase="normalise", loses=Loss.NONE)
 

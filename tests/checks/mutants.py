@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from eqsat_fx.rewrites.indexed import opened
 from eqsat_fx.rewrites.operators.pointwise import arguments, cast, detach, mul, pointwise
 from eqsat_fx.rewrites.operators.reductions import rowwise
 from eqsat_fx.rewrites.rules import RULES
-from eqsat_fx.rewrites.sizes import hint, normal
-from eqsat_fx.rewrites.term import Term
+from eqsat_fx.rewrites.terms.indexed import opened
+from eqsat_fx.rewrites.terms.sizes import hint, normal
+from eqsat_fx.rewrites.terms.term import Term
 
 aten = torch.ops.aten
 

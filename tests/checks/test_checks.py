@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import eqsat_fx
 from eqsat_fx import pipeline
 from eqsat_fx.checks import examiner
-from eqsat_fx.fx_input import job_for
+from eqsat_fx.inputs.graph import job_for
 from eqsat_fx.options import Options
 from eqsat_fx.rewrites.operators.pointwise import mul
 from eqsat_fx.rewrites.operators.slices import Slice

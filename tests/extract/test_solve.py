@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import highspy
 import pytest
 
-from eqsat_fx.extract import ilp, search
 from eqsat_fx.extract.graph import CostGraph, ENode, NoAcyclicChoiceError, SolverError
 from eqsat_fx.extract.solve import extract
+from eqsat_fx.extract.solvers import ilp, search
 
 VIEW = 1e-10
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eqsat_fx.kernels import launch
+from eqsat_fx.kernels.triton import launch
 from tests.kernels.programs import DEVICE
 
 needs_kernels = [

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from eqsat_fx.kernels import verdicts
+from eqsat_fx.kernels.triton import autotune
 
 
 @pytest.fixture
-def no_verdicts(monkeypatch, tmp_path):
+def no_tunings(monkeypatch, tmp_path):
     """A process that has met no shape, on a machine that has not either."""
     monkeypatch.setenv("EQSAT_FX_CACHE", str(tmp_path))
-    monkeypatch.setattr(verdicts, "_KNOWN", {})
+    monkeypatch.setattr(autotune, "_KNOWN", {})
 
 
 @pytest.fixture

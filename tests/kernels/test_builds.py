@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from eqsat_fx.kernels import launch
-from eqsat_fx.kernels.reference import Call
-from eqsat_fx.rewrites.epilogues import parse
+from eqsat_fx.kernels.triton import launch
+from eqsat_fx.kernels.triton.epilogues import parse
+from eqsat_fx.kernels.triton.reference import Call
 from tests.kernels.calls import MEANINGS, gated, gelu_of_sum
 
 triton = pytest.importorskip("triton")

@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eqsat_fx.kernels import launch, verdicts
-from eqsat_fx.rewrites.operators.epilogue import KERNELS
+from eqsat_fx.kernels.triton import autotune, launch
 from tests.kernels.calls import gelu_of_sum
 from tests.kernels.programs import OPERATOR, PROGRAMS, case, kernels
 from tests.oracle import differences
@@ -18,9 +17,7 @@ def deterministic():
     torch.use_deterministic_algorithms(False)
 
 
-def test_no_kernel_is_offered(monkeypatch, deterministic):
-    monkeypatch.setattr(KERNELS, "can_run", lambda device, dtype: True)
-    monkeypatch.setattr(KERNELS, "pays", lambda problem: True)
+def test_no_kernel_is_offered(triton_offered, deterministic):
     for offered in (1, 0):
         rebuilt = Rebuilt()
         assert not differences(case(*PROGRAMS["relu"]), rebuilt, False)
@@ -28,10 +25,10 @@ def test_no_kernel_is_offered(monkeypatch, deterministic):
         deterministic()
 
 
-def test_the_operator_asks_for_no_verdict(monkeypatch, no_verdicts, deterministic):
+def test_the_operator_asks_for_no_tuning(monkeypatch, no_tunings, deterministic):
     monkeypatch.setattr(launch, "can_run", lambda device, dtype: True)
     deterministic()
     x, w, b = torch.randn(9, 5), torch.randn(5, 7), torch.randn(7)
     out = OPERATOR(x, [w], [b], gelu_of_sum(torch.float32))[2]
     torch.testing.assert_close(out, F.gelu(x @ w + b))
-    assert not verdicts.verdicts()
+    assert not autotune.tunings()

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from eqsat_fx.kernels import launch, trial, verdicts
-from eqsat_fx.kernels.reference import evaluate
-from eqsat_fx.rewrites.operators.epilogue import Problem
+from eqsat_fx.kernels.triton import autotune, launch, trial
+from eqsat_fx.kernels.triton.epilogues import Problem
+from eqsat_fx.kernels.triton.reference import evaluate
 from tests.kernels.calls import gated, gelu_of_sum
 
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def test_timing_gives_seconds_a_call(monkeypatch):
 
 def test_buckets_are_narrow_and_keep_alignment():
     for size in range(1, 5000):
-        bucket = verdicts._bucket(size)
+        bucket = autotune._bucket(size)
         assert size <= bucket <= 1.25 * size and (bucket % 16 == 0) == (size % 16 == 0)
 
 

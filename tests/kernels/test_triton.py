@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eqsat_fx.kernels import launch
-from eqsat_fx.kernels.reference import Call
-from eqsat_fx.rewrites.epilogues import parse
+from eqsat_fx.kernels.triton import launch
+from eqsat_fx.kernels.triton.epilogues import parse
+from eqsat_fx.kernels.triton.reference import Call
 from tests.kernels.calls import (
     DTYPES,
     MEANINGS,

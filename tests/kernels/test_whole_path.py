@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from eqsat_fx.kernels import launch, trial
+from eqsat_fx.kernels.triton import launch, trial
 from tests.kernels.calls import DTYPES, needs_kernels
 from tests.kernels.programs import (
     DEVICE,
@@ -24,7 +24,7 @@ pytestmark = [*needs_kernels, pytest.mark.filterwarnings("error::eqsat_fx.kernel
 
 
 @pytest.fixture(autouse=True)
-def launches(monkeypatch, no_verdicts):
+def launches(monkeypatch, no_tunings):
     """Lets the kernel win its trial, as it would not at these sizes. Gives the kernel's calls."""
     calls, fused, tiles = [], launch.fused, launch.tiles
     monkeypatch.setattr(trial, "timed", lambda ways, device: dict.fromkeys(ways, 1.0))

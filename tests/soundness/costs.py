@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 from eqsat_fx import engine
-from eqsat_fx.encode import Verbatim
+from eqsat_fx.encode.original import Original
 from eqsat_fx.extract.graph import CostGraph
 
 
@@ -19,12 +19,12 @@ def random_costs(seed, favoured=None):
         priced = price(egraph, *args, **kwargs)
         egraphs.append(egraph)
         written = 1e4 if favoured else rng.choice([1, 30, 1000])
-        lifted = 1e3 if favoured else rng.choice([1, 30])
+        translated = 1e3 if favoured else rng.choice([1, 30])
 
         def cost(term):
             step = egraph.steps[term.number]
             if step is None:
-                return written if isinstance(term.op, Verbatim) else lifted
+                return written if isinstance(term.op, Original) else translated
             return 1e-3 if step.rule.name == favoured else 1
 
         nodes = [

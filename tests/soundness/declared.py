@@ -13,8 +13,8 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from eqsat_fx import engine, pipeline
-from eqsat_fx.encode import Verbatim
-from eqsat_fx.fx_input import job_for
+from eqsat_fx.encode.original import Original
+from eqsat_fx.inputs.graph import job_for
 from eqsat_fx.options import Options
 from tests.oracle import observe
 from tests.soundness.accuracy import inaccuracies
@@ -188,7 +188,7 @@ class Trial:
             rest = ours.isfinite()
             holds = rest.any() and torch.allclose(ours[rest], eager[rest], 1e-9, 1e-9)
             return [] if holds else ["the other rows differ"]
-        written = {term.dtype for term in self.egraph.terms if isinstance(term.op, Verbatim)}
+        written = {term.dtype for term in self.egraph.terms if isinstance(term.op, Original)}
         coarsest = torch.float32 if torch.float32 in written else self.variant.dtype
         return mismatches(want, got, TOLERANCES[coarsest])
 

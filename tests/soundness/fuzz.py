@@ -21,9 +21,10 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import eqsat_fx
 from eqsat_fx import pipeline
-from eqsat_fx.fx_input import job_for
+from eqsat_fx.inputs.graph import job_for
+from eqsat_fx.kernels.cpu import onednn
 from eqsat_fx.options import Options
-from eqsat_fx.rewrites import onednn_kernels
+from eqsat_fx.rewrites.target import calibration
 from tests.oracle import observe
 from tests.rebuilt import Rebuilt
 from tests.soundness.accuracy import inaccuracies
@@ -32,16 +33,12 @@ from tests.soundness.motifs import draw
 from tests.soundness.programs import N, Program
 from tests.soundness.symbolic import GuardFails, SymbolicTrace
 from tests.soundness.tensors import doubled, mismatches, nudge_all
+from tests.targets import FAST_ONEDNN, rates_with
 
 FAST_ROUTES = ("symbolic_trace", "symbolic_trace", "make_fx", "frozen", "symbolic")
 COMPILED_ROUTES = ("both stages", "joint stage", "inference", "dynamic")
 INDUCTOR_ROUTES = ("inductor", "inductor, frozen", "inductor, dynamic", "inductor, dynamic")
-ONEDNN_AT_ANY_SIZE = {
-    "is_faster": torch.backends.mkldnn.is_available,
-    "LEAST_WORK": 0,
-    "LEAST_SIZE": 2,
-    "LEAST_REUSE": 0,
-}
+ONEDNN_AT_ANY_SIZE = {"LEAST_WORK": 0, "LEAST_SIZE": 2, "LEAST_REUSE": 0}
 
 
 @dataclass(frozen=True)
@@ -120,6 +117,13 @@ class Frozen(torch.nn.Module):
         return self.function(x, *(getattr(self, f"weight{i}") for i in range(self.count)))
 
 
+def strided_like(real, fake):
+    """The contract pins the strides that fake tensors foresee, which are at times not eager's."""
+    if all(a == b or n < 2 for a, b, n in zip(real.stride(), fake.stride(), real.shape)):
+        return real
+    return real.new_empty_strided(real.shape, fake.stride()).copy_(real)
+
+
 class Runner:
     """Takes a case along its route. With `plain`, only torch's own part of it runs."""
 
@@ -174,8 +178,9 @@ class Runner:
             tracer = make_fx(function, pre_dispatch=case.route == "make_fx")
             traced = tracer(*case.program.arguments(case.grad))
         if self.plain:
-            FakeTensorProp(traced, FakeTensorMode(allow_non_fake_inputs=True)).propagate(*args)
-            return traced
+            mode = FakeTensorMode(allow_non_fake_inputs=True)
+            foreseen = FakeTensorProp(traced, mode).propagate(*args)
+            return lambda *inputs: list(map(strided_like, traced(*inputs), foreseen))
         if case.route != "frozen":
             return self._result(traced, args)
         names = [node.name for node in traced.graph.find_nodes(op="placeholder")]
@@ -198,7 +203,8 @@ class Runner:
             try:
                 with (
                     nullcontext() if case.cost_seed is None else random_costs(case.cost_seed),
-                    mock.patch.multiple(onednn_kernels, **ONEDNN_AT_ANY_SIZE),
+                    mock.patch.multiple(onednn, **ONEDNN_AT_ANY_SIZE),
+                    mock.patch.object(calibration, "rates", rates_with(**FAST_ONEDNN)),
                 ):
                     got = case.observed(self, n)
             except GuardFails:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 import eqsat_fx
+from tests.checking import NewReports
 from tests.oracle import observe
 from tests.rebuilt import Optimized, Rebuilt
-from tests.setups.checking import NewReports
 from tests.soundness.costs import random_costs
 from tests.soundness.tensors import mismatches
 

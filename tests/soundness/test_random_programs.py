@@ -8,13 +8,13 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from eqsat_fx.rewrites.indexed import opened
-from eqsat_fx.rewrites.language import named
-from eqsat_fx.rewrites.losses import Loss
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.slices import Concat, concat
 from eqsat_fx.rewrites.refusal import require
-from eqsat_fx.rewrites.rule import Example, Family
 from eqsat_fx.rewrites.rules import RULES
+from eqsat_fx.rewrites.terms.indexed import opened
+from eqsat_fx.rewrites.terms.patterns import named
 from tests.soundness.declared import Trial, Variant
 from tests.soundness.fuzz import COMPILED_ROUTES, FAST_ROUTES, Case, judge
 

@@ -14,9 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from eqsat_fx.engine import Engine
-from eqsat_fx.fx_input import job_for
+from eqsat_fx.inputs.graph import job_for
 from eqsat_fx.options import Options
-from eqsat_fx.rewrites.operators.epilogue import KERNELS
 from eqsat_fx.rewrites.rules import RULES
 from tests.soundness.declared import Trial, Variant
 from tests.soundness.symbolic import GuardFails
@@ -89,9 +88,7 @@ def test_rule_fires_on_its_example_and_its_result_equals_eager(rule):
 
 
 @each([rule for rule in RULES if rule not in ON_CPU])
-def test_rule_for_another_device_fires_on_fake_tensors(rule, monkeypatch):
-    monkeypatch.setattr(KERNELS, "can_run", lambda device, dtype: True)
-    monkeypatch.setattr(KERNELS, "pays", lambda problem: True)
+def test_rule_for_another_device_fires_on_fake_tensors(rule, triton_offered):
     with FakeTensorMode():
         args = [torch.empty(shape, device=rule.example.device) for shape in rule.example.shapes]
     job = job_for(make_fx(rule.example.function, pre_dispatch=True)(*args), args)

@@ -1,0 +1,118 @@
+"""`torch.compile(model, backend="eqsat")`: the engine runs as passes inside Inductor.
+
+Whatever relies on private names of torch's is imported where it is used, so that a name that has
+moved costs a warning and not the program.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from eqsat_fx.backend.compilation import REPORTS, Compilation, tell
+from eqsat_fx.options import NAMES, Options
+from eqsat_fx.report import Report
+from eqsat_fx.warning import MOVED
+
+
+def reports() -> list[Report]:
+    """A report for each graph that the backend has optimized, oldest first; the last 1,000."""
+    return list(REPORTS)
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    options = options or {}
+    try:
+        from eqsat_fx.backend.handover import Moved
+
+        compiler = _compiler(module, mode, options)
+    except MOVED as error:
+        return _uncompiled(module, error, options)
+    try:
+        return compiler(example_inputs)
+    except Moved as moved:
+        return _uncompiled(module, moved.__cause__ or moved, options)
+
+
+def _compiler(
+    module: fx.GraphModule, mode: str | None, options: Mapping[str, Any]
+) -> Callable[[Sequence[Any]], Callable[..., Any]]:
+    import eqsat_fx.kernels  # noqa: F401  (a graph from the cache may call them)
+    from eqsat_fx.backend.handover import Handover
+    from eqsat_fx.internals import inductor
+
+    theirs = {k: v for k, v in options.items() if k not in NAMES and inductor.has_option(k)}
+    given = {name: value for name, value in options.items() if name not in theirs}
+    ours = Options.of(given, inductor.option_names() if len(given.keys() - NAMES) else ())
+    if ours.verify:
+        from eqsat_fx.checks.verify import checked_on_first_call
+    compilation = Compilation(module, ours)
+    handover = Handover(_identity(compilation.options), compilation.go_without)
+
+    def stage(run: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
+        run(graph)
+        if compilation.failed or compilation.timed_out:
+            handover.keep_out_of_caches()
+
+    compile_graph = handover.prepared(
+        inductor.settings(mode, theirs),
+        forward=partial(stage, compilation.forward_stage),
+        joint=partial(stage, compilation.joint_stage),
+        accurate=ours.numerics != "fast",
+    )
+
+    def compiler(example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = compile_graph(module, example_inputs)
+        if not compilation.reached_joint_stage:
+            REPORTS.append(Report("cached", cached=True))
+        if ours.verify:
+            return checked_on_first_call(compiled, compilation.original, ours)
+        return compiled
+
+    return compiler
+
+
+def _uncompiled(
+    module: fx.GraphModule, error: BaseException, options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """Inductor alone is no way out, since it is wrong in the cases that we keep it from."""
+    reason = tell("runs a graph uncompiled", error, strict=bool(options.get("strict")))
+    REPORTS.append(Report("uncompiled", declined=reason, failed=True))
+    module.recompile()
+    return module.forward
+
+
+def _identity(options: Options) -> str | None:
+    """Keys Inductor's caches. None, which turns them off, if the result depends on users' code."""
+    if options.picks_rules:
+        from eqsat_fx.rewrites.rules import RULES
+
+        selected = options.selected()
+        if any(rule not in RULES for rule in selected):
+            return None
+        options = replace(options, rules=tuple(rule.name for rule in selected), skip=())
+    if callable(options.cost):
+        return None
+    return f"{_source_digest()} {options}"
+
+
+@cache
+def _source_digest() -> str:
+    import eqsat_fx.extract
+    import eqsat_fx.rewrites
+
+    digest = hashlib.sha256()
+    for package in (eqsat_fx, eqsat_fx.rewrites, eqsat_fx.extract):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,115 @@
+"""The optimizer's part in one compile. Imports are late for the reason given in `__init__`."""
+
+import time
+import warnings
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from eqsat_fx.options import Options
+from eqsat_fx.report import Report
+from eqsat_fx.warning import MOVED, OptimizationWarning
+
+REPORTS: deque[Report] = deque(maxlen=1000)
+
+
+def tell(outcome: str, error: BaseException, *, strict: bool) -> str:
+    """Warns of a private name that has moved, or raises."""
+    reason = f"torch {torch.__version__} is not as eqsat expects ({type(error).__name__}: {error})"
+    advice = "Upgrade eqsat-fx, or install torch 2.13."
+    if strict:
+        raise RuntimeError(f"{reason}. {advice}") from error
+    message = f"eqsat {outcome}: {reason}. {advice} Pass strict=True to raise instead."
+    warnings.warn(message, OptimizationWarning, stacklevel=2)
+    return reason
+
+
+class Compilation:
+    """The two stages of one Dynamo graph."""
+
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        from eqsat_fx import internals
+        from eqsat_fx.fx.values import value_of
+        from eqsat_fx.rewrites.target.local import target_for
+        from eqsat_fx.rewrites.terms.tensors import tensors_in
+
+        self.module = module
+        self.original = (
+            fx.GraphModule(module, internals.copy_graph(module.graph)) if options.verify else module
+        )
+        devices = (x.device for node in module.graph.nodes for x in tensors_in(value_of(node)))
+        with internals.real_tensors():
+            target = target_for(devices, options.described, runs_here=True)
+        self.options = replace(options, target=target)
+        self.training = torch.is_grad_enabled() and any(
+            t.requires_grad
+            for t in tensors_in([value_of(x) for x in module.graph.output_node().all_input_nodes])
+        )
+        self.autocast = internals.autocasting()
+        self.reached_joint_stage = self.failed = self.timed_out = False
+        self._missed: set[str] = set()
+
+    def go_without(self, what: str, error: Exception) -> None:
+        """Tells, once in a compile, that `what` needs a private name that has moved."""
+        if what not in self._missed:
+            tell(f"compiles a graph without {what}", error, strict=self.options.strict)
+            self._missed.add(what)
+
+    def forward_stage(self, graph: fx.Graph) -> None:
+        from eqsat_fx import internals
+
+        # The bodies of higher-order operators come here too, but not their grad mode.
+        if self.training and graph.owning_module is self.module:
+            with internals.autocast_as(self.autocast):
+                self._optimize(self.module, "forward")
+
+    def joint_stage(self, graph: fx.Graph) -> None:
+
+        from eqsat_fx.backend.handover import multiplies, owner
+        from eqsat_fx.fx.values import is_outermost
+
+        self.reached_joint_stage = True
+        if not is_outermost(graph) and not multiplies(graph):
+            return  # it may be a pointwise body, such as flex_attention's, which takes no reshape
+        inputs = graph.find_nodes(op="placeholder")
+        training = any(node.name.startswith("tangents") for node in inputs)
+        self._optimize(owner(graph), "joint" if training else "inference")
+
+    def _optimize(self, module: fx.GraphModule, stage: Any) -> None:
+        if self.failed:
+            return  # one warning for one compile
+        try:
+            from eqsat_fx.fx.emit import EMITTED
+            from eqsat_fx.inputs.job import Job  # slow to import, and idle on a cache hit
+            from eqsat_fx.pipeline import attempt  # slow to import, and idle on a cache hit
+            from eqsat_fx.rebuild.branches import is_branch
+
+            frozen = _frozen(module.graph) if stage == "inference" else {}
+        except MOVED as error:
+            self.go_without("its rewrites", error)
+            REPORTS.append(Report(stage, declined=f"{type(error).__name__}: {error}", failed=True))
+            self.failed = True
+            return
+        if EMITTED in module.meta or is_branch(module.graph):
+            return
+        job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen)
+        deadline = time.monotonic() + self.options.time_limit
+        graph, report = attempt(job, self.options)
+        REPORTS.append(report)
+        if graph is not None and report.rewrites:
+            module.graph = graph
+        self.failed = report.failed
+        # Saturation, the timing of kernels and the solver all stop short only past the limit.
+        self.timed_out |= time.monotonic() >= deadline
+
+
+def _frozen(graph: fx.Graph) -> dict[str, Any]:
+    """The inputs that Inductor is going to freeze: their names, and their real values."""
+    from eqsat_fx import internals
+    from eqsat_fx.fx.values import is_outermost
+
+    values = internals.frozen_inputs() if is_outermost(graph) else ()
+    return dict(zip((x.name for x in graph.find_nodes(op="placeholder")), values, strict=False))

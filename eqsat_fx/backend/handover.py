@@ -1,0 +1,185 @@
+"""The hand-over to Inductor. Its settings are patched for one compile, never for the process."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from eqsat_fx import internals
+from eqsat_fx.backend import patterns
+from eqsat_fx.backend.barriers import add_barriers
+from eqsat_fx.backend.decompositions import shielded
+from eqsat_fx.backend.fold_barriers import add_fold_barriers
+from eqsat_fx.backend.unit_sizes import spell_out_unit_sizes
+from eqsat_fx.fx.values import is_outermost
+from eqsat_fx.internals import inductor
+from eqsat_fx.internals.inductor import (
+    CustomGraphPass,
+    InferenceAware,
+    config,
+    should_bundle_autograd_cache,
+)
+from eqsat_fx.warning import MOVED
+
+Run = Callable[[fx.Graph], Any]
+
+
+class Pass(CustomGraphPass):
+    """Runs the user's passes, which may be none or several, and then ours.
+
+    Inductor caches a compile under the identities of its passes, unless one is None. It asks for
+    them before each graph that it lowers, and AOTAutograd stores only what Inductor has stored.
+    """
+
+    def __init__(self, theirs: Any, ours: Run, identity: Callable[[], str | None]) -> None:
+        self.theirs = (
+            theirs if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
+        )
+        self.ours, self.identity = ours, identity
+
+    def __call__(self, graph: fx.Graph, **context: bool) -> None:
+        module = owner(graph)
+        for each in self.theirs:
+            each(module.graph, **(context if isinstance(each, InferenceAware) else {}))
+        self.ours(module.graph)
+
+    def uuid(self) -> str | None:
+        theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs]
+        identities = [*theirs, self.identity()]
+        return None if None in identities else repr(identities)
+
+    def __reduce__(self) -> Any:
+        """Inductor pickles its settings into cache keys."""
+        return Pass, (None, len, partial(str, self.uuid()))
+
+
+class _PostGradPass(Pass, InferenceAware):
+    """Inductor tells it whether the graph is for inference."""
+
+
+class Moved(Exception):
+    """One of our passes needs a private name that this torch lacks. The cause says which."""
+
+
+class _CompileAgain(Exception):
+    pass
+
+
+def owner(graph: fx.Graph) -> fx.GraphModule:
+    assert graph.owning_module is not None
+    return graph.owning_module
+
+
+def multiplies(graph: fx.Graph) -> bool:
+    aten = torch.ops.aten
+    products = aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution
+    return any(graph.find_nodes(op="call_function", target=op.default) for op in products)
+
+
+class Handover:
+    """One compile, and whether its result may be cached."""
+
+    def __init__(self, identity: str | None, missed: Callable[[str, Exception], None]) -> None:
+        """`missed` is told what the compile goes without because a name has moved, and why."""
+        self.identity, self.missed = identity, missed
+        self.cacheable = True
+        self._cause: Exception | None = None
+
+    def keep_out_of_caches(self) -> None:
+        """For a result that is worse than another attempt's may be. A pass calls this."""
+        self.cacheable = False
+        if self.identity is not None and should_bundle_autograd_cache():
+            # That cache stores whatever is compiled, under a key that it has taken already.
+            self.identity, self._cause = None, _CompileAgain()
+            raise self._cause
+
+    def prepared(
+        self, patches: Mapping[str, Any], *, forward: Run, joint: Run, accurate: bool
+    ) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
+        """The compiler. Whatever it needs of torch before our passes run is looked up here."""
+        compile_fx = inductor.compiler()
+        matching = patches.get("pattern_matcher", config.pattern_matcher)
+
+        def before_patterns(graph: fx.Graph) -> None:
+            module = owner(graph)
+            joint(graph)
+            with self._indispensable():
+                add_barriers(module.graph)
+
+        def joint_patterns(graph: fx.Graph) -> None:
+            if matching:
+                self._apply(patterns.joint, graph)
+                # When these run, Inductor has decided to cache the graph already.
+                self._found(partial(patterns.post_grad, complete=False), graph)
+            with self._indispensable():
+                if config.freezing:
+                    weights = internals.frozen_inputs() if is_outermost(graph) else None
+                    add_fold_barriers(graph, weights, accurate=accurate)
+
+        def before_lowering(graph: fx.Graph) -> None:
+            with self._indispensable():
+                spell_out_unit_sizes(graph)
+
+        hooks: dict[str, tuple[type[Pass], Run]] = {
+            "pre_grad_custom_pass": (Pass, forward),
+            "joint_custom_pre_pass": (Pass, before_patterns),
+            "joint_custom_post_pass": (Pass, joint_patterns),
+            "post_grad_custom_post_pass": (_PostGradPass, before_lowering),
+        }
+        if matching:
+            post_grad = partial(self._apply, patterns.post_grad)
+            hooks["post_grad_custom_pre_pass"] = _PostGradPass, post_grad
+        # Its folding of uniform tensors turns `x * 0` into 0, and `x + 0` into an alias of `x`.
+        patches = {"joint_graph_constant_folding": False, **patches}
+        patches |= {"pattern_matcher": False, "enable_linear_binary_folding": False}
+        for hook, (kind, ours) in hooks.items():
+            theirs = patches.get(hook, getattr(config, hook))
+            # Inductor decides when to run the first pass by whether it has an identity.
+            patches[hook] = kind(theirs, ours, partial(self._identity, lasting=ours is forward))
+        with config.patch(patches):
+            table = decompositions()
+        keywords: dict[str, Any] = {"config_patches": patches, "decompositions": table}
+        inspect.signature(compile_fx).bind(None, None, **keywords)
+        return partial(self._compile, partial(compile_fx, **keywords))
+
+    def _compile(self, compiler: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return compiler(*arguments)
+        except Exception:  # Inductor may have wrapped ours in one of its own
+            cause, self._cause = self._cause, None
+            if cause is None:
+                raise
+        if isinstance(cause, _CompileAgain):
+            return self._compile(compiler, *arguments)
+        raise Moved from cause
+
+    def _identity(self, lasting: bool) -> str | None:
+        return self.identity if self.cacheable or lasting else None
+
+    def _apply(self, find: Callable[[fx.Graph], Sequence[Run]], graph: fx.Graph) -> None:
+        for each in self._found(find, graph):
+            each(graph)
+
+    def _found(self, find: Callable[[fx.Graph], Sequence[Run]], graph: fx.Graph) -> Sequence[Run]:
+        try:
+            return find(graph)
+        except MOVED as error:
+            self.missed("Inductor's patterns", error)
+            self.keep_out_of_caches()
+            return ()
+
+    @contextmanager
+    def _indispensable(self) -> Iterator[None]:
+        try:
+            yield
+        except MOVED as error:
+            self._cause = error
+            raise
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    return shielded(internals.inductor_decompositions())

@@ -1,0 +1,148 @@
+"""The buffers that a program needs once Inductor has fused it, and how long each one lives."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from eqsat_fx.encode.original import Original
+from eqsat_fx.fx.values import value_of
+from eqsat_fx.rewrites.operators.contraction import Contract
+from eqsat_fx.rewrites.operators.gather import Diagonal
+from eqsat_fx.rewrites.operators.reductions import Rowwise
+from eqsat_fx.rewrites.operators.slices import Slice
+from eqsat_fx.rewrites.terms.indexed import Copy, Structured, View
+from eqsat_fx.rewrites.terms.tensors import storages
+from eqsat_fx.rewrites.terms.term import Term
+from eqsat_fx.walk import reached
+
+MOST_READS = 4
+"""Inductor stores a value that it would otherwise compute from more buffers than this."""
+_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_SAVING_NOTHING = ("add", "sub", "neg", "cast", "sum", "mean", "concat", "gather", "copy")
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The result of `term`, or the copies that its kernel makes, from one step to another."""
+
+    term: Term
+    first: int
+    last: int
+    is_scratch: bool = False
+
+
+@dataclass(eq=False)
+class _Step:
+    term: Term
+    reads: list["_Step"]
+    is_stored: bool = False
+    held: list[Buffer] = field(default_factory=list)
+    """What must be in memory for the value to be read."""
+
+
+def buffers(schedule: Mapping[Term, fx.Node], *, freezing: bool) -> list[Buffer]:
+    """Without the inputs. Before autograd, with what it will save and with the gradients."""
+    steps = _steps(schedule)
+    for step in reversed(steps):
+        if step.is_stored if is_view(step.term) else not is_loop(step.term):
+            for x in step.reads:
+                x.is_stored = True
+    found: list[Buffer] = []
+    saved: dict[Buffer, None] = {}
+    for now, step in enumerate(steps):
+        term, read = step.term, list(dict.fromkeys(b for x in step.reads for b in x.held))
+        if (freezing and term.facts.frozen) or _is_input(term):
+            continue
+        for buffer in read:
+            buffer.last = now
+        is_inlined = term.op.fusible or isinstance(term.op, Rowwise)
+        if is_view(term) or (is_inlined and not step.is_stored and len(read) <= MOST_READS):
+            step.held = read
+        else:
+            # A loop writes over an operand that is read for the last time.
+            step.held = [Buffer(term, now + is_loop(term), now + is_loop(term))]
+            found += step.held + [Buffer(term, now, now, is_scratch=True)] * term.op.library
+        saved.update(dict.fromkeys(_saved_by(step)))
+    # The backward meets the steps in reverse, so a gradient lives between the same two.
+    gradients = [Buffer(x.term, x.first, x.last) for x in saved if x.term.requires_grad]
+    for buffer in saved:
+        buffer.last = len(steps)
+    return found + gradients
+
+
+def is_view(term: Term) -> bool:
+    """True if the value lies in the memory of an operand."""
+    if isinstance(term.op, Original):
+        node = term.op.node
+        read = storages([value_of(x) for x in node.all_input_nodes])
+        return node.op != "output" and set(storages(value_of(node))) <= set(read)
+    is_item = len(term.operands) == 1 and term.operands[0].dtype is None and not is_loop(term)
+    return is_item or isinstance(term.op, View | Slice | Diagonal)
+
+
+def is_loop(term: Term) -> bool:
+    """True if the operands can be computed as they are read."""
+    return term.op.fusible or (isinstance(term.op, Structured | Copy) and not term.op.library)
+
+
+def _is_input(term: Term) -> bool:
+    return isinstance(term.op, Original) and not term.op.node.op.startswith("call")
+
+
+def _saved_by(step: _Step) -> list[Buffer]:
+    term = step.term
+    scales = term.op.name in ("mul", "div") and len(step.reads) == 1
+    if not term.requires_grad or is_view(term) or scales or term.op.name in _SAVING_NOTHING:
+        return []
+    if isinstance(term.op, Contract):
+        pairs = zip(step.reads, reversed(term.operands), strict=False)
+        return [buffer for x, other in pairs if other.requires_grad for buffer in x.held]
+    # A loop's result or its operand serves, and a fused kernel needs both.
+    kept = [step] if is_loop(term) and step.is_stored else step.reads
+    return [buffer for x in (*kept, *[step] * (term.dtype is None)) for buffer in x.held]
+
+
+def _steps(schedule: Mapping[Term, fx.Node]) -> list[_Step]:
+    """What a checkpoint computes again is there twice."""
+    steps: list[_Step] = []
+    latest: dict[Term, _Step] = {}
+    checkpoint: dict[Term, object] = {}
+    dropped: dict[Term, int] = {}
+    in_backward = False
+
+    def run(term: Term) -> None:
+        latest[term.eclass] = _Step(term, [latest[x] for x in term.operands if x in latest])
+        steps.append(latest[term.eclass])
+
+    def missing(term: Term) -> list[Term]:
+        return [latest[x].term for x in term.operands if x in dropped]
+
+    for term, place in _parts(schedule):
+        in_backward |= term.facts.backward and bool(term.operands)
+        if in_backward:
+            for again in sorted(reached(missing(term), missing), key=lambda x: dropped[x.eclass]):
+                del dropped[again.eclass]
+                run(again)
+        else:
+            own = checkpoint[term.eclass] = place.meta.get("ac_graph_id")
+            for x in term.operands:
+                if checkpoint.get(x) != own and own is not None:
+                    dropped.pop(x, None)  # it passes from one checkpoint to the next
+            if place.meta.get("recompute") in _RECOMPUTED:
+                dropped[term.eclass] = len(steps)
+        run(term)
+    return steps
+
+
+def _parts(schedule: Mapping[Term, fx.Node]) -> Iterator[tuple[Term, fx.Node]]:
+    """A node as written stands for the terms that it was translated to."""
+    done: set[Term] = set()
+    for term, place in schedule.items():
+        parts = term.op.priced_as(term) if isinstance(term.op, Original) else []
+        for part in (*parts, term):
+            if part.eclass not in done:
+                done.add(part.eclass)
+                if part is not term or term.dtype or not getattr(term.op, "parts", None):
+                    yield part, place

@@ -1,0 +1,156 @@
+"""Prices the e-graph's terms, and has extraction pick one for each e-class."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from eqsat_fx.encode.encoder import Encoded
+from eqsat_fx.encode.original import Original
+from eqsat_fx.extract.cost import CostModel
+from eqsat_fx.extract.graph import CostGraph, ENode
+from eqsat_fx.extract.solve import extract
+from eqsat_fx.rewrites.operators.slices import Slice
+from eqsat_fx.rewrites.terms.indexed import Copy, View
+from eqsat_fx.rewrites.terms.sizes import Size
+from eqsat_fx.rewrites.terms.term import Term
+from eqsat_fx.saturate.egraph import EGraph
+from eqsat_fx.walk import reached
+
+FLOOR = 1e-9
+"""The least that a term costs, so that of two equal programs the shorter wins."""
+MARGIN, LIBRARY_MARGIN = 1.001, 1.03
+"""A new term is charged this much of its cost, so that a change must be predicted to pay. The
+larger margin is for a library call of a shape that the program does not make."""
+PREFERENCE = 0.93
+"""The margin of a fused kernel, which also saves memory."""
+
+
+@dataclass(frozen=True)
+class Priced:
+    """The e-graph as plain data. An e-class is known by the number of its oldest term."""
+
+    graph: CostGraph
+    terms: list[Term]
+    """The term behind each e-node of `graph`."""
+    written: dict[int, int]
+    """The choice that is the program as written."""
+
+    def without(self, banned: Collection[Term]) -> "Priced":
+        """The same with fewer e-nodes. Those of the program as written stay."""
+        own = set(self.written.values())
+        kept = [i for i, term in enumerate(self.terms) if i in own or term not in banned]
+        place = {old: new for new, old in enumerate(kept)}
+        graph = CostGraph([self.graph.nodes[i] for i in kept], self.graph.roots)
+        written = {eclass: place[i] for eclass, i in self.written.items()}
+        return Priced(graph, [self.terms[i] for i in kept], written)
+
+
+@dataclass(frozen=True, eq=False)
+class Switch:
+    """Two ways from the e-classes `inputs` to `results`, of which the sizes of a call pick one."""
+
+    inputs: list[Term]
+    results: list[Term]
+    fast: dict[Term, Term]
+    safe: dict[Term, Term]
+    """For each e-class on the way, operands first, a term that can run."""
+    more: Size
+    less: Size
+    """`fast` runs where `more >= less`."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """For each e-class that is needed, its term: in the result, and in the program as written."""
+
+    chosen: dict[Term, Term]
+    written: dict[Term, Term]
+    costs: dict[Term, float]
+    optimal: bool
+    switches: tuple[Switch, ...] = ()
+    """Parts that are emitted in two forms. `chosen` holds the fast one."""
+
+
+def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool) -> Priced:
+    known: dict[Term, float] = {}
+
+    def cost(term: Term) -> float:
+        if term not in known:
+            known[term] = 0 if freezing and term.facts.frozen else model(term)
+        return known[term]
+
+    called = {
+        term.op
+        for term, step in zip(egraph.terms, egraph.steps, strict=True)
+        if term.op.library and (step is None or step.rule.replaces) and not term.is_batched
+    }
+    terms: list[Term] = []
+    nodes: list[ENode] = []
+    written: dict[int, int] = {}
+    for term in egraph.terms:
+        operands = term.operands
+        if isinstance(term.op, Original):
+            written.setdefault(term.eclass.number, len(terms))
+            total = FLOOR + sum(map(cost, term.op.priced_as(term)))
+            label = term.op.node.name
+        elif not term.op.runnable or (term in egraph.retired and not term.is_batched):
+            # A batch's operand may have other members than the view that its reader absorbed.
+            continue
+        elif not term.facts.backward and any(x.facts.backward for x in operands):
+            continue
+        else:
+            margin = LIBRARY_MARGIN if term.op.library and term.op not in called else MARGIN
+            margin = PREFERENCE if term.op.is_preferred else margin
+            total, label = (FLOOR + cost(term)) * margin, term.op.name
+            if copy := _unforeseen_copy(term):
+                total += 0 if freezing and term.facts.frozen else model(copy)
+        terms.append(term)
+        nodes.append(ENode(term.eclass.number, tuple(x.number for x in operands), total, label))
+    root = encoded.terms[encoded.graph.output_node()]
+    return Priced(CostGraph(nodes, [root.number]), terms, written)
+
+
+def seconds(term: Term, model: CostModel, *, freezing: bool) -> float:
+    """What `price` charges for a term, before any margin."""
+    if isinstance(term.op, Original):
+        parts = term.op.priced_as(term)
+    else:
+        parts = [term, *filter(None, [_unforeseen_copy(term)])]
+    return sum(model(part) for part in parts if not (freezing and part.facts.frozen))
+
+
+def _unforeseen_copy(term: Term) -> Term | None:
+    """Readers are priced by the definition of their operand. This is what they would overlook."""
+    expected = term.definition
+    if _reorders_gradient(term):
+        return Term(Copy(), term.operands)
+    if term is expected or term.dtype is None:
+        return None
+    unfused = _is_fusible(expected) and not _is_fusible(term)
+    transposed = isinstance(term.op, View) and term.op.transposes
+    stored = term.operands[0] if isinstance(term.op, View) else term
+    return Term(Copy(), [stored]) if unfused or transposed else None
+
+
+def _reorders_gradient(term: Term) -> bool:
+    """A product is made in another order, so its gradient is copied for the backward's matmuls."""
+    if not (isinstance(term.op, View) and term.requires_grad):
+        return False
+    (x,) = term.operands
+    return x.definition.op.library and x.numel == term.numel and not term.op.is_identity
+
+
+def _is_fusible(term: Term) -> bool:
+    for _ in range(4):
+        if isinstance(term.op, View | Slice):
+            term = term.operands[0].definition
+    return term.op.fusible and bool(term.operands)
+
+
+def choose(priced: Priced, time_limit: float, *, exact: bool = True) -> Choice:
+    selection = extract(priced.graph, start=priced.written, time_limit=time_limit, exact=exact)
+    terms, nodes = priced.terms, priced.graph.nodes
+    needed = reached(priced.graph.roots, lambda eclass: nodes[priced.written[eclass]].children)
+    written = {term.eclass: term for term in (terms[priced.written[x]] for x in needed)}
+    chosen = {terms[index].eclass: terms[index] for index in selection.choices.values()}
+    costs = {term: node.cost for term, node in zip(terms, nodes, strict=True)}
+    return Choice(chosen, written, costs, selection.optimal)

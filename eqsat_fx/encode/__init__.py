@@ -1,0 +1,1 @@
+"""Step 1: the FX graph becomes terms."""

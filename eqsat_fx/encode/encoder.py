@@ -1,0 +1,184 @@
+"""FX graph to terms.
+
+Every node becomes a `Original` term, so the program as written is always a candidate. A node whose
+operators are known also gets their terms, in the same e-class: that is what rules match.
+"""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from eqsat_fx.encode.original import Original
+from eqsat_fx.fx.effects import Effects, find_effects, has_effect
+from eqsat_fx.fx.in_place import make_pure
+from eqsat_fx.fx.regions import Regions
+from eqsat_fx.fx.symbols import Symbols
+from eqsat_fx.fx.tracing import Tracer
+from eqsat_fx.fx.values import attribute, value_of
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.analyses.demand import mark_detached, mark_needed
+from eqsat_fx.rewrites.attention.partial import Dropout
+from eqsat_fx.rewrites.operators.constants import CPU, Symbol
+from eqsat_fx.rewrites.refusal import Refusal, require
+from eqsat_fx.rewrites.terms.sizes import normal, product, shape_of
+from eqsat_fx.rewrites.terms.tensors import is_plain, storages, tensors_in
+from eqsat_fx.rewrites.terms.term import Facts, Term
+from eqsat_fx.rewrites.tracing import Trace
+from eqsat_fx.rewrites.translate import Translation, scalar_constant, translate
+from eqsat_fx.saturate.egraph import EGraph
+
+
+@dataclass(frozen=True)
+class Encoded:
+    graph: fx.Graph
+    terms: dict[fx.Node, Term]
+    """The original term of each node. That of the output node is the root."""
+    effects: Effects
+    regions: Regions
+    symbols: Symbols
+
+
+def encode(
+    graph: fx.Graph, egraph: EGraph, tracer: Tracer, regions: Regions, frozen: Mapping[fx.Node, Any]
+) -> Encoded:
+    """Adds `graph` to `egraph`. In-place operators of `graph` are made pure where they can be."""
+    calls = [n for n in graph.nodes if n.op.startswith("call") and n.target is not operator.getitem]
+    calls += [
+        n for n in graph.find_nodes(op="call_function", target=operator.getitem) if _indexes(n)
+    ]
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    traces = {n: tracer(n) for n in sorted(calls, key=position.__getitem__)}
+    if egraph.rules:
+        at_home = {n: trace for n, trace in traces.items() if n not in regions.away}
+        make_pure(graph, at_home, tracer)
+        traces |= at_home
+    encoded = Encoded(graph, {}, find_effects(graph, traces), regions, Symbols(graph))
+    encoder = _Encoder(encoded, egraph, frozen)
+    with setting.applied(replace(setting.current(), translating=True)):
+        for node in graph.nodes:
+            encoder.add(node, traces.get(node))
+    readers_first = egraph.terms[::-1]
+    mark_needed(t for t in readers_first if not getattr(t.op, "parts", None))
+    mark_detached(readers_first)
+    return encoded
+
+
+def _indexes(getitem: fx.Node) -> bool:
+    return isinstance(value_of(getitem.all_input_nodes[0]), torch.Tensor)
+
+
+class _Encoder:
+    def __init__(self, encoded: Encoded, egraph: EGraph, frozen: Mapping[fx.Node, Any]) -> None:
+        self.encoded = encoded
+        self.egraph = egraph
+        self.frozen = frozen
+        self.results: dict[fx.Node, Sequence[Term | None]] = {}
+        self.last_effect: list[Term] = []
+
+    def add(self, node: fx.Node, trace: Trace | None) -> None:
+        encoded, egraph = self.encoded, self.egraph
+        inputs = [encoded.terms[x] for x in node.all_input_nodes]
+        translated = self._translate(node, trace, inputs)
+        ordered = node in encoded.effects.ordered or node in encoded.regions.away
+        ordered |= node.op == "output" or (translated is None and has_effect(node, trace))
+        before = [encoded.terms[x] for x in encoded.regions.entries.get(node, ())]
+        op = Original(
+            node, self._facts(node, inputs, translated, ordered), weight=self.frozen.get(node)
+        )
+        term = Term(op, inputs + before + (self.last_effect if ordered else []))
+        encoded.terms[node] = egraph.add(term, node)
+        if ordered:
+            self.last_effect = [term]
+        built: dict[Term, Term] = {}
+        if isinstance(translated, Term):
+            result = egraph.add(translated, node, built=built)
+            definition = result.definition
+            egraph.union(term, result)
+            term.definition = definition
+        elif translated is not None:
+            self.results[node] = [x and egraph.add(x, node, built=built) for x in translated]
+        op.parts += built.values()
+
+    def _translate(
+        self, node: fx.Node, trace: Trace | None, inputs: list[Term]
+    ) -> Translation | None:
+        encoded, value = self.encoded, value_of(node)
+        if not self.egraph.rules or node in encoded.regions.away or node in encoded.effects.opaque:
+            return None
+        try:
+            if isinstance(value, torch.SymInt) and node.op != "placeholder":
+                size = normal(value)
+                require("unbacked_bindings" not in node.meta, "it reads a tensor")
+                require(encoded.symbols.can_compute(size), "it depends on data")
+                return Term(Symbol(size))
+            if node.target is torch.ops.aten.lift_fresh_copy.default:
+                (literal,) = node.all_input_nodes
+                require(literal.op == "get_attr", "it is an input")
+                translated: Any = scalar_constant(attribute(literal))
+            elif trace is not None:
+                translated = translate(trace, inputs, encoded.symbols.can_compute)
+            elif node.target is operator.getitem and node.args[0] in self.results:
+                translated = self.results[node.args[0]][node.args[1]]  # type: ignore[index]
+            else:
+                return None
+            if isinstance(translated, Term):
+                _check(translated, node)
+            elif any(x and isinstance(x.op, Dropout) for x in translated or ()):
+                return None  # its mask is a result too
+        except Refusal:
+            return None
+        return translated
+
+    def _facts(self, node: fx.Node, inputs: list[Term], translated: Any, ordered: bool) -> Facts:
+        value, facts = value_of(node), [x.facts for x in inputs]
+        if isinstance(translated, Term):
+            return translated.facts._replace(backward=any(f.backward for f in facts))
+        is_input = not node.op.startswith("call")
+        known = Facts(
+            1,
+            None,
+            CPU,
+            frozen=node in self.frozen
+            if is_input
+            else not ordered and all(f.frozen for f in facts),
+            backward=any(f.backward for f in facts)
+            or (is_input and node.name.startswith("tangents")),
+            depth=max((f.depth for f in facts), default=0) + (not is_input and translated is None),
+        )
+        if not is_plain(value) or not all(map(self.encoded.symbols.can_compute, shape_of(value))):
+            return known
+        return known._replace(
+            numel=product(shape_of(value)),
+            dtype=value.dtype,
+            device=value.device,
+            requires_grad=value.requires_grad and setting.current().differentiable,
+        )
+
+
+def _check(term: Term, node: fx.Node) -> None:
+    """Refuses a term that is not what the node gave, as when a mode that we cannot see was on."""
+    value = value_of(node)
+    require(is_plain(value), "the result is not a plain tensor")
+    expected = (product(shape_of(value)), value.dtype, value.device)
+    require(term.facts[:3] == expected, "the size, dtype or device differs")
+    if setting.current().differentiable:
+        require(term.requires_grad == value.requires_grad, "the gradient differs")
+    if isinstance(term.op, Dropout):
+        require(_is_read_once(node), "a fused kernel would draw a second mask")
+
+
+def _is_read_once(node: fx.Node) -> bool:
+    """True if one node alone reads the value, through views and casts."""
+    while len(node.users) == 1:
+        (user,) = node.users
+        results = tensors_in(value_of(user))
+        if len([x for x in user.all_input_nodes if storages(value_of(x))]) > 1:
+            return True
+        if len(results) != 1:
+            return False
+        node = user
+    return False

@@ -1,0 +1,41 @@
+"""The term that keeps a node of the program as it is."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from eqsat_fx.rewrites.attention.partial import Dropout, Partial
+from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
+
+
+@dataclass(eq=False)
+class Original(Operator):
+    """A node as written. Its operands are its inputs, then whatever else must run before it."""
+
+    node: fx.Node
+    known: Facts
+    parts: list[Term] = field(default_factory=list)
+    """The terms that it was translated to, which it costs as much as."""
+    weight: Any = None
+    """The value of a frozen input."""
+
+    @property
+    def name(self) -> str:
+        return "original"
+
+    def facts(self, operands: Sequence[Term]) -> Facts:
+        return self.known
+
+    def priced_as(self, term: Term) -> list[Term]:
+        if not self.parts and term.definition is term:
+            return [term]
+        # A call of the fused kernel is translated with the masks that it only implies.
+        return [x for x in self.parts if isinstance(x.op, Partial | Dropout)] or self.parts
+
+    def work(self, term: Term) -> Work:
+        if not self.node.op.startswith("call") or self.node.target is operator.getitem:
+            return Work()
+        return Work(read=term.nbytes, written=term.nbytes, loops=bool(term.dtype))

@@ -1,0 +1,42 @@
+"""The example value that each FX node carries, and what can be read from it."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import fx
+
+
+def value_key(node: fx.Node) -> str:
+    """Dynamo keeps example values under another name than ATen graphs do."""
+    return "example_value" if "example_value" in node.meta and "val" not in node.meta else "val"
+
+
+def value_of(node: fx.Node) -> Any:
+    return node.meta.get(value_key(node))
+
+
+def attribute(node: fx.Node) -> Any:
+    """What a `get_attr` node names."""
+    return attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Runs the call that `node` stands for on other arguments."""
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    assert callable(node.target)
+    return node.target(*args, **kwargs)
+
+
+def drop_dtype_checks(graph: fx.Graph) -> None:
+    """Export checks the dtype before every cast. A check of an intermediate would keep it alive."""
+    assertion = torch.ops.aten._assert_tensor_metadata.default
+    for node in graph.find_nodes(op="call_function", target=assertion):
+        if node.all_input_nodes[0].op != "placeholder":
+            graph.erase_node(node)
+
+
+def is_outermost(graph: fx.Graph) -> bool:
+    """False for the body of a higher-order operator."""
+    return "desc" in graph.output_node().meta

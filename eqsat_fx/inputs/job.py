@@ -1,0 +1,21 @@
+"""What the optimizer is given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import fx
+
+
+@dataclass(frozen=True)
+class Job:
+    """A graph whose nodes carry fake example values, and what is going to happen to it."""
+
+    module: fx.GraphModule
+    stage: Literal["forward", "joint", "inference"]
+    """A forward graph has yet to go through autograd. A joint one holds its backward."""
+    for_inductor: bool = False
+    portable: bool = True
+    """The result may call torch's own operators only."""
+    frozen: Mapping[str, Any] = field(default_factory=dict)
+    """The input nodes whose values never change: their names, and those values."""

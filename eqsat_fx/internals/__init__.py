@@ -1,0 +1,165 @@
+"""Every private name of torch's that the package relies on stands in this package."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._inductor import inductor_prims
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy import functions as size_functions
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "detect_fake_mode",
+    "enable_python_dispatcher",
+    "inductor_prims",
+    "pytree",
+    "size_functions",
+    "tracing",
+]
+
+SET_GRAD = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+HARMLESS_CALLS = (torch._check, torch._assert, torch._C._log_api_usage_once)
+"""Calls in Dynamo's graphs that return nothing, yet change no mode."""
+TENSOR_FUNCTION_MODULES = (
+    *("torch", "torch.functional", "torch.nn.functional", "_operator"),
+    *("torch._C._nn", "torch._C._linalg", "torch._C._special"),
+)
+"""Modules whose functions do nothing but call ATen operators."""
+
+real_tensors = _disable_current_modes
+whole_operators = no_python_dispatcher
+"""Inside a compile, Python would otherwise take operators such as upsampling apart."""
+
+
+def keeping_symbols(symbolic: bool) -> AbstractContextManager[Any]:
+    """Before torch 2.13, matmul on fake tensors fixes symbolic sizes unless Python runs it."""
+    return enable_python_dispatcher() if symbolic and torch.__version__ < "2.13" else nullcontext()
+
+
+def schema(target: OpOverload) -> Any:
+    return target._schema
+
+
+def storage(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory."""
+    plain = tensor.layout == torch.strided and type(tensor) is FakeTensor
+    return tensor.untyped_storage()._cdata if plain else id(tensor)
+
+
+def running_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    return tensor.is_inference() or tensor._version > 0
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def has_another_name(size: torch.SymInt) -> bool:
+    """True if the symbol has been replaced since it was made."""
+    return size.node._expr != size.node.expr
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def is_composite(target: OpOverload) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    known = torch._C._dispatch_has_kernel(target.name())
+    return known and torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key)
+
+
+def autocasting() -> dict[str, torch.dtype]:
+    """The dtype of each device type on which autocast is on."""
+    kinds = [kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)]
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+
+
+@contextmanager
+def autocast_as(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    """Sets exactly this autocast state, with no cache of cast weights."""
+
+    def switch(old: Mapping[str, torch.dtype], new: Mapping[str, torch.dtype]) -> None:
+        for kind in {*old, *new}:
+            torch.set_autocast_enabled(kind, kind in new)
+            if kind in new:
+                torch.set_autocast_dtype(kind, new[kind])
+
+    before, cached = autocasting(), torch.is_autocast_cache_enabled()
+    defaults = {kind: torch.get_autocast_dtype(kind) for kind in dtypes}
+    switch(before, dtypes)
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        switch(dtypes, defaults)
+        switch(defaults, before)
+        torch.set_autocast_cache_enabled(cached)
+
+
+def empty_like(graph: fx.Graph) -> fx.Graph:
+    """A new graph with the same calling convention."""
+    new = fx.Graph()
+    new.set_codegen(graph._codegen)
+    return new
+
+
+def copy_node(graph: fx.Graph, node: fx.Node, argument: Callable[[fx.Node], Any]) -> fx.Node:
+    new = graph.node_copy(node, argument)
+    if hasattr(node, "_dynamo_source"):
+        new._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    return new
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    new = empty_like(graph)
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        copies[node] = copy_node(new, node, copies.__getitem__)
+    return new
+
+
+def frozen_inputs() -> Sequence[Any]:
+    """The values of the leading inputs that Inductor is going to freeze in this compile."""
+    from torch._inductor import config
+
+    context = TracingContext.try_get()
+    if not config.freezing or torch.is_grad_enabled() or context is None:
+        return ()
+    return context.params_flat_unwrap_subclasses or ()
+
+
+def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
+
+
+def inductor_no_ops() -> Mapping[Any, tuple[Any, Any]]:
+    """For each operator that Inductor may remove: the test for it, and the argument that stays."""
+    from torch._inductor.fx_passes.post_grad import noop_registry
+
+    return noop_registry

@@ -1,0 +1,51 @@
+"""The private names that the backend needs of Inductor."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
+from torch._inductor import config, custom_graph_pass
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+__all__ = ["CustomGraphPass", "config", "should_bundle_autograd_cache"]
+
+InferenceAware: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
+"""torch 2.11 has no such passes."""
+
+
+@cache
+def option_names() -> list[str]:
+    return list(config.get_config_copy())
+
+
+def has_option(name: Any) -> bool:
+    return isinstance(name, str) and name.replace("-", "_") in option_names()
+
+
+def settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What `mode` and `options` mean to Inductor, checked as `backend="inductor"` checks them."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+
+
+def compiler() -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx
+
+
+def joint_patterns() -> list[Any]:
+    from torch._inductor.fx_passes import joint_graph
+
+    return [joint_graph.early_patterns, *joint_graph.pass_patterns]
+
+
+def post_grad_patterns(*, complete: bool) -> tuple[list[Any], list[Any]]:
+    """The passes that tidy up, and the patterns. `complete` adds those slow to register."""
+    from torch._inductor.fx_passes import post_grad
+
+    register = post_grad.lazy_init
+    if complete:
+        register()
+    return [post_grad.remove_noop_ops, post_grad.remove_assert_ops], post_grad.pass_patterns

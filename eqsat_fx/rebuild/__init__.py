@@ -1,0 +1,1 @@
+"""Step 4: the chosen terms become an FX graph."""

@@ -1,0 +1,1 @@
+"""Step 2: the rules add equal terms, until none has anything to add."""

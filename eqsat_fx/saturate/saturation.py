@@ -1,0 +1,109 @@
+"""Runs the rules in the order of the schedule, within the budgets."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import fx
+
+from eqsat_fx.report.records import Iteration
+from eqsat_fx.rewrites.laws.accuracy import Accuracy
+from eqsat_fx.rewrites.laws.rule import Rule
+from eqsat_fx.rewrites.operators.slices import Concat
+from eqsat_fx.rewrites.refusal import Refusal
+from eqsat_fx.rewrites.rules import SCHEDULE, Phase
+from eqsat_fx.rewrites.terms.term import Term
+from eqsat_fx.saturate.egraph import EGraph, Step
+
+MATCHES_PER_NODE = 16
+"""So many remembered matches take about the memory of one e-node."""
+
+
+class Saturation:
+    """Iterate over it to run one iteration at a time."""
+
+    def __init__(self, egraph: EGraph, node_limit: int, deadline: float) -> None:
+        self.egraph = egraph
+        self.node_limit = node_limit
+        self.deadline = deadline
+        self.iterations: list[Iteration] = []
+        self.applied: Counter[str] = Counter()
+        self.refusals: dict[fx.Node, dict[str, str]] = defaultdict(dict)
+        """For each node of the program, the last reason that each rule gave for declining it."""
+        self.stopped_by: str | None = None
+        self._accuracy = Accuracy()
+        self._seen: set[tuple[Any, ...]] = set()
+        self._groups: dict[Hashable, list[tuple[Term, ...]]] = defaultdict(list)
+
+    def __iter__(self) -> Iterator[Iteration]:
+        for phase in SCHEDULE:
+            for _ in range(phase.iterations):
+                if self._out_of_budget():
+                    return
+                changed = self._iterate(phase)
+                yield self.iterations[-1]
+                if not changed:
+                    break
+
+    def _out_of_budget(self) -> bool:
+        if self.egraph.size + len(self._seen) // MATCHES_PER_NODE >= self.node_limit:
+            self.stopped_by = "node_limit"
+        elif time.monotonic() >= self.deadline:
+            self.stopped_by = "time_limit"
+        return self.stopped_by is not None
+
+    def _iterate(self, phase: Phase) -> bool:
+        matches = [m for m in self.egraph.search(phase.searches) if m not in self._seen]
+        self._seen.update(matches)
+        changed, grown = False, {}
+        for rule, terms in matches:
+            if rule.together:
+                key = (rule, rule.together(*terms))
+                self._groups[key].append(terms)
+                grown[key] = rule
+            elif terms[0] not in self.egraph.retired:
+                changed |= self._apply(Step(rule, terms), terms)
+        for key, rule in grown.items():
+            if group := [m for m in self._groups[key] if self.egraph.retired.isdisjoint(m)]:
+                changed |= self._apply(Step(rule, group[0]), [group])
+        self.iterations.append(Iteration(phase.name, len(matches), len(self.egraph.terms)))
+        return changed
+
+    def _apply(self, step: Step, arguments: Any) -> bool:
+        if self._out_of_budget():
+            return False
+        egraph, rule, root = self.egraph, step.rule, step.matched[0]
+        try:
+            result = rule.apply(*arguments)
+            equalities = [(root, result)] if isinstance(result, Term) else list(result)
+            equalities = self._accuracy.admitted(rule, step.matched, equalities)
+        except Refusal as refusal:
+            self.refusals[egraph.origins[root.number]][rule.name] = str(refusal)
+            return False
+        before, changed = len(egraph.terms), False
+        built: dict[Term, Term] = {}
+        for old, new in equalities:
+            origin = egraph.origins[(old if old.number >= 0 else root).number]
+            old, new = (egraph.add(term, origin, step, built) for term in (old, new))
+            changed |= self._record(rule, old, new)
+            if new.number < before and old is not new:
+                egraph.identities.append((old, step))
+        changed |= len(egraph.terms) > before
+        self.applied[rule.name] += changed
+        return changed
+
+    def _record(self, rule: Rule, old: Term, new: Term) -> bool:
+        if (
+            rule.replaces
+            and old is not new
+            and not (new in self.egraph.retired and old.equals(new))
+        ):
+            self.egraph.replace(old, new)
+            return True
+        merged = self.egraph.union(old, new)
+        # Batching makes a concat in the hope of removing it, so its readers are priced that way.
+        defines = rule.defines or (old.is_batched and isinstance(old.op, Concat))
+        if merged and defines and old.definition is old:
+            old.definition = new
+        return merged

@@ -1,0 +1,1 @@
+"""What rules work out about terms: demand, bounds, bands, offsets and likeness."""

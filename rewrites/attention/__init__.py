@@ -1,0 +1,1 @@
+"""The terms of attention, and the ways to call a fused kernel."""

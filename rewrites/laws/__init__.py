@@ -1,0 +1,1 @@
+"""How a rule is declared, matched, and held to the contract's accuracy."""
