@@ -27,8 +27,6 @@ from eqsat_fx.rebuild.builder import rebuild
 from eqsat_fx.rebuild.stores import without_idle_stores
 from eqsat_fx.report import Report
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.analyses.demand import mark_summed_away
-from eqsat_fx.rewrites.rules.concat import mark_pieces
 from eqsat_fx.rewrites.target.local import target_for
 from eqsat_fx.rewrites.terms.tensors import is_symbolic, tensors_in
 from eqsat_fx.saturate.egraph import EGraph
@@ -57,7 +55,9 @@ class Engine:
         rules = [each for rule in options.selected() for each in (rule, *rule.variants)]
         rules = [] if is_branch(self.graph) else rules
         self.egraph = EGraph(rules, differentiable=job.stage == "forward")
-        self.saturation = Saturation(self.egraph, options.node_limit, self.deadline)
+        self.saturation = Saturation(
+            self.egraph, options.node_limit, options.iteration_limit, self.deadline
+        )
 
     def close(self) -> None:
         self.egraph.close()
@@ -89,9 +89,6 @@ class Engine:
     def encode(self) -> None:
         frozen = {x: self.job.frozen[x.name] for x in self.graph.nodes if x.name in self.job.frozen}
         self.encoded = encode(self.graph, self.egraph, Tracer(self.fake_mode), self.regions, frozen)
-        translated = [term for term in self.egraph.terms if not getattr(term.op, "parts", None)]
-        mark_summed_away(reversed(translated))
-        mark_pieces(translated)
 
     def price(self) -> Priced:
         model = _cost_model(self)

@@ -31,6 +31,7 @@ class Options:
     strict: bool = False
     check: bool = True
     target: Target | str | os.PathLike[str] | None = None
+    iteration_limit: int = 10_000
 
     @staticmethod
     def of(given: Mapping[str, Any], other_names: Iterable[str] = ()) -> Options:
@@ -47,7 +48,7 @@ class Options:
             if getattr(self, name) not in allowed:
                 spelled = " or ".join(map(repr, allowed)) + " or a function" * (name == "cost")
                 raise ValueError(f"{name} must be {spelled}, not {getattr(self, name)!r}")
-        for name in ("time_limit", "node_limit"):
+        for name in ("time_limit", "node_limit", "iteration_limit"):
             limit = getattr(self, name)
             if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit >= 0:
                 raise ValueError(f"{name} must be a number of at least 0, not {limit!r}")

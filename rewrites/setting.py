@@ -1,9 +1,10 @@
 """What rules and operators may know about the graph in hand, beyond the terms they are given."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -28,6 +29,8 @@ class Setting:
     for_inductor: bool = False
     """Inductor compiles the result."""
     target: Target = reference("cpu")  # noqa: RUF009
+    traces: dict[Hashable, Any] = field(default_factory=dict, compare=False)
+    """What functions did on fake tensors, so that repeated layers are traced once."""
 
     @property
     def can_store(self) -> bool:

@@ -8,10 +8,10 @@ import torch
 
 from eqsat_fx import internals
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.modules import modules_of
 from eqsat_fx.rewrites.operators.constants import constant
 from eqsat_fx.rewrites.operators.pointwise import is_pointwise, translate_pointwise
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.sizes import Size, hint, normal, product, shape_of
 from eqsat_fx.rewrites.terms.tensors import is_plain, strides_of, tensors_in
 from eqsat_fx.rewrites.terms.term import Term

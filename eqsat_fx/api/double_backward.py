@@ -19,13 +19,12 @@ MESSAGE = (
     "eqsat_fx.optimize fused attention in this module, and the fused kernel has no double "
     'backward. Optimize with skip=["attention"] to differentiate twice.'
 )
-_FUSING = {"fuse_attention", "fuse_learned_bias"}
 _KERNELS = ("ScaledDotProduct", "eqsat_with_attention_gradient", "eqsat_masked_rows")
 """Parts of the names of their nodes in autograd's graph."""
 
 
 def explain_double_backward(module: nn.Module, report: Report) -> None:
-    if any(_FUSING.intersection(rewrite.rules) for rewrite in report.rewrites):
+    if any("attention" in node for rewrite in report.rewrites for node in rewrite.added):
         module.register_forward_hook(_Watch(), with_kwargs=True)
 
 

@@ -73,7 +73,7 @@ class Explorer:
         return self._engine.graph
 
     def step(self) -> Iteration | None:
-        """Runs one iteration of the rules. None once the schedule or a budget is used up."""
+        """Runs one iteration of the rules. None once it is saturated or a budget is spent."""
         with self._active("saturate"):
             iteration = next(self._iterations, None)
         if iteration:
@@ -98,7 +98,8 @@ class Explorer:
     def why_not(self, place: Place) -> dict[str, str]:
         """For each rule that matched at a node and declined, the condition that failed last."""
         node = self._engine.egraph.origins[self._term(place).number]
-        return dict(self._engine.saturation.refusals.get(node, {}))
+        refusals = self._engine.saturation.refusals.get(node, {})
+        return {rule: str(refusal) for rule, refusal in refusals.items()}
 
     def extract(self) -> float:
         """Chooses the cheapest program in the e-graph as it stands, and gives its seconds."""

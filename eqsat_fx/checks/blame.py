@@ -17,11 +17,11 @@ from eqsat_fx.engine import Engine
 from eqsat_fx.fx.emit import Emitted, Emitter
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.rewrites.attention.partial import Attention, Parts, Scores, Weights
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.operators.contraction import contract
-from eqsat_fx.rewrites.operators.pointwise import add, aten, cast, mul, pointwise, where
+from eqsat_fx.rewrites.operators.pointwise import add, aten, cast, if_else, mul, pointwise
 from eqsat_fx.rewrites.operators.reductions import rowwise
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.indexed import Copy, opened
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.rewrites.tracing import TRACING_ERRORS
@@ -124,7 +124,7 @@ def _spelled_out(partial: Term) -> Term:
     x = mul(cast(contract(parts.q, parts.k, parts.depth), dtype), recipe.scale)
     if recipe.cap is not None:
         x = mul(pointwise(aten.tanh.default, x), recipe.cap)
-    x = add(where(parts.keep, x, 0), cast(parts.bias, dtype))
+    x = add(if_else(parts.keep, x, 0), cast(parts.bias, dtype))
     if not isinstance(partial.op, Scores):
         x = rowwise("softmax" if recipe.dead_rows == "nan" else "safe_softmax", x, parts.keys)
         x = mul(x, 1 / (1 - recipe.dropout))

@@ -14,7 +14,7 @@ from torch import fx
 from eqsat_fx import internals
 from eqsat_fx.checks.program import Call, Program, Value
 from eqsat_fx.checks.work import Meter
-from eqsat_fx.rewrites.refusal import Refusal
+from eqsat_fx.rewrites.conditions import Refusal
 from eqsat_fx.rewrites.terms.axes import Axis, fresh, leaves, unified
 
 _CAPS = (256, 128, 64, 32, 16, 9, 5, 3, 2)

@@ -16,8 +16,8 @@ from eqsat_fx.choose.probes import Probe
 from eqsat_fx.encode.original import Original
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.demand import gradient_status
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.contraction import Contract
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.indexed import Copy, source
 from eqsat_fx.rewrites.terms.sizes import Size, normal, product, symbols_in
 from eqsat_fx.rewrites.terms.term import Term

@@ -74,6 +74,9 @@ class Request:
     node_limit: Annotated[
         int | None, Option(help="E-nodes, after which saturation stops.", min=0, metavar="N")
     ] = None
+    iteration_limit: Annotated[
+        int | None, Option(help="Iterations, after which saturation stops.", min=0, metavar="N")
+    ] = None
     check: Annotated[
         bool, Option(help="Run both sides of each chosen rewrite on random operands.")
     ] = True

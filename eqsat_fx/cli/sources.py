@@ -86,7 +86,7 @@ def options(request: Request) -> dict[str, Any]:
             found += [name, *mine] if name == "all" or not mine else mine
         return found
 
-    limits = {"time_limit": request.time_limit, "node_limit": request.node_limit}
+    limits = {x: getattr(request, x) for x in ("time_limit", "node_limit", "iteration_limit")}
     given = {
         "rules": resolved(request.rules or ["all"]),
         "skip": resolved(request.skip or []),

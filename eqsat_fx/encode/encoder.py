@@ -20,10 +20,10 @@ from eqsat_fx.fx.symbols import Symbols
 from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import attribute, value_of
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.analyses.demand import mark_detached, mark_needed
+from eqsat_fx.rewrites.analyses import demand
 from eqsat_fx.rewrites.attention.partial import Dropout
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import CPU, Symbol
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.sizes import normal, product, shape_of
 from eqsat_fx.rewrites.terms.tensors import is_plain, storages, tensors_in
 from eqsat_fx.rewrites.terms.term import Facts, Term
@@ -62,8 +62,10 @@ def encode(
         for node in graph.nodes:
             encoder.add(node, traces.get(node))
     readers_first = egraph.terms[::-1]
-    mark_needed(t for t in readers_first if not getattr(t.op, "parts", None))
-    mark_detached(readers_first)
+    translated = [term for term in readers_first if not getattr(term.op, "parts", None)]
+    for mark in (demand.mark_needed, demand.mark_summed_away, demand.mark_pieces):
+        mark(translated)
+    demand.mark_detached(readers_first)
     return encoded
 
 

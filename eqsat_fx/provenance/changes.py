@@ -25,7 +25,7 @@ from eqsat_fx.walk import reached
 SHARED = "common_subexpression"
 """Stands for the rule where the e-graph by itself found that a value is computed twice."""
 
-_RANK = {phase.name: i for i, phase in enumerate(SCHEDULE)}
+_RANK = {phase: i for i, phase in enumerate(SCHEDULE)}
 _BUILT_IN = frozenset(RULES)
 
 
@@ -182,9 +182,9 @@ class Comparison:
         return sorted(dict.fromkeys(step.rule for step in steps), key=_weight)
 
 
-def _weight(rule: Rule) -> tuple[bool, bool, bool, int]:
-    """Least for the decisive rule. Later phases only dress what narrowing has left."""
-    return rule in _BUILT_IN, rule.family != "narrow", rule.is_minor, -_RANK.get(rule.phase, 0)
+def _weight(rule: Rule) -> tuple[bool, int, int]:
+    """Least for the decisive rule."""
+    return rule in _BUILT_IN, -rule.prominence, -_RANK.get(rule.phase, 0)
 
 
 def _place(node: fx.Node) -> tuple[str, str]:

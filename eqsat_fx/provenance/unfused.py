@@ -1,7 +1,7 @@
 """Why a softmax between two matmuls did not become fused attention."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from torch import fx
@@ -14,9 +14,11 @@ from eqsat_fx.report.records import Unfused, duration
 from eqsat_fx.rewrites.attention.flex import FlexAttention
 from eqsat_fx.rewrites.attention.fused import FusedAttention
 from eqsat_fx.rewrites.attention.partial import Attention, Partial, Scores, Weights
+from eqsat_fx.rewrites.conditions import Unprofitable
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.pointwise import Pointwise
-from eqsat_fx.rewrites.rules import RULES
+from eqsat_fx.rewrites.rules import RULES, attention
+from eqsat_fx.rewrites.rules import softmax as softmax_rules
 from eqsat_fx.rewrites.terms.indexed import View
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.saturate.saturation import Saturation
@@ -26,11 +28,11 @@ MAX_DISTANCE = 24
 
 _SOFTMAXES = ("softmax", "safe_softmax", "_softmax", "_safe_softmax")
 _MATMULS = ("matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "linear")
-_ATTENTION = [rule for rule in RULES if rule.family == "attention"]
+_ATTENTION = [rule for rule in RULES if rule.family == attention.family.name]
 _KNOWN = {
     tag
     for rule in RULES
-    if rule.family in ("attention", "softmax")
+    if rule.family in (attention.family.name, softmax_rules.family.name)
     for pattern in rule.patterns
     for part in pattern.walk()
     for tag in part.tags
@@ -133,7 +135,8 @@ class _Inquiry:
         return any(isinstance(term.op, kinds) for term in terms)
 
     def _refusal(self, node: fx.Node) -> _Cause | None:
-        refusals: Mapping[str, str] = self.saturation.refusals.get(node, {})
+        given = self.saturation.refusals.get(node, {}).items()
+        refusals = {rule: str(x) for rule, x in given if not isinstance(x, Unprofitable)}
         refused = [rule.name for rule in _ATTENTION if rule.name in refusals]
         if not refused:
             return None

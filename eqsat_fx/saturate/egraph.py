@@ -72,9 +72,7 @@ class EGraph:
             term.number = len(self.terms)
             term.adopt(operands)
             if step:
-                term.is_batched = step.rule.family == "batch" or any(
-                    x.is_batched for x in step.matched
-                )
+                term.is_batched = step.rule.batches or any(x.is_batched for x in step.matched)
             self.terms.append(term)
             self.size += max(len(operands) // 2, 1)
             self.origins.append(origin)

@@ -34,14 +34,16 @@ def _program(rules: tuple[Rule, ...]) -> list[Any]:
     sets["retire"] += language.retiring_rules()
     sets["merge"] += language.merging_rules()
     sets["clear"] += language.clearing_rules()
-    for number, rule in enumerate(rules):
-        sets[rule.phase] += language.searching_rules(number, rule.patterns)
-        sets["derive"] += rule.facts() if rule.facts else ()
+    for facts in dict.fromkeys(rule.facts for rule in rules if rule.facts):
+        sets["derive"] += facts()
     declarations = egglog.EGraph(save_egglog_string=True)
     declarations.register(language.tagged(egglog.i64(-1), egglog.String("")))
     for name, members in sets.items():
         declarations.run(egglog.ruleset(*members, name=name))
     text = declarations.as_egglog_string.replace(f"{__name__}.", "")
+    text += "".join(f"(ruleset {phase})" for phase in dict.fromkeys(rule.phase for rule in rules))
+    for number, rule in enumerate(rules):
+        text += "".join(language.searching_rules(number, rule.patterns, rule.phase))
     commands = bindings.EGraph().parse_program(text)
     return [c for c in commands if not isinstance(c, bindings.RunSchedule)]
 

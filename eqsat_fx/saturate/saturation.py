@@ -1,18 +1,18 @@
-"""Runs the rules in the order of the schedule, within the budgets."""
+"""Runs the rules until none has anything to add, or a budget is spent."""
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import cycle
 
 from torch import fx
 
 from eqsat_fx.report.records import Iteration
+from eqsat_fx.rewrites.conditions import Refusal
 from eqsat_fx.rewrites.laws.accuracy import Accuracy
 from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.operators.slices import Concat
-from eqsat_fx.rewrites.refusal import Refusal
-from eqsat_fx.rewrites.rules import SCHEDULE, Phase
+from eqsat_fx.rewrites.rules import NORMAL_FORMS, SCHEDULE
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.saturate.egraph import EGraph, Step
 
@@ -23,38 +23,46 @@ MATCHES_PER_NODE = 16
 class Saturation:
     """Iterate over it to run one iteration at a time."""
 
-    def __init__(self, egraph: EGraph, node_limit: int, deadline: float) -> None:
+    def __init__(
+        self, egraph: EGraph, node_limit: int, iteration_limit: int, deadline: float
+    ) -> None:
         self.egraph = egraph
-        self.node_limit = node_limit
+        self.node_limit, self.iteration_limit = node_limit, iteration_limit
         self.deadline = deadline
         self.iterations: list[Iteration] = []
         self.applied: Counter[str] = Counter()
-        self.refusals: dict[fx.Node, dict[str, str]] = defaultdict(dict)
+        self.refusals: dict[fx.Node, dict[str, Refusal]] = defaultdict(dict)
         """For each node of the program, the last reason that each rule gave for declining it."""
         self.stopped_by: str | None = None
         self._accuracy = Accuracy()
-        self._seen: set[tuple[Any, ...]] = set()
+        self._seen: set[tuple[Rule, tuple[Term, ...]]] = set()
         self._groups: dict[Hashable, list[tuple[Term, ...]]] = defaultdict(list)
 
     def __iter__(self) -> Iterator[Iteration]:
-        for phase in SCHEDULE:
-            for _ in range(phase.iterations):
+        """Goes round the phases, each to its own fixpoint, until none has anything to add."""
+        quiet: set[str] = set()
+        for phase in cycle(SCHEDULE):
+            while phase not in quiet:
                 if self._out_of_budget():
                     return
-                changed = self._iterate(phase)
+                searches = [*NORMAL_FORMS[: SCHEDULE.index(phase)], phase]
+                quiet = set() if self._iterate(phase, searches) else quiet.union(searches)
                 yield self.iterations[-1]
-                if not changed:
-                    break
+            if quiet.issuperset(SCHEDULE):
+                return
 
     def _out_of_budget(self) -> bool:
         if self.egraph.size + len(self._seen) // MATCHES_PER_NODE >= self.node_limit:
             self.stopped_by = "node_limit"
+        elif len(self.iterations) >= self.iteration_limit:
+            self.stopped_by = "iteration_limit"
         elif time.monotonic() >= self.deadline:
             self.stopped_by = "time_limit"
         return self.stopped_by is not None
 
-    def _iterate(self, phase: Phase) -> bool:
-        matches = [m for m in self.egraph.search(phase.searches) if m not in self._seen]
+    def _iterate(self, phase: str, searches: Sequence[str]) -> bool:
+        """egglog reports only the matches that involve something new since a rule last ran."""
+        matches = [m for m in self.egraph.search(searches) if m not in self._seen]
         self._seen.update(matches)
         changed, grown = False, {}
         for rule, terms in matches:
@@ -67,10 +75,10 @@ class Saturation:
         for key, rule in grown.items():
             if group := [m for m in self._groups[key] if self.egraph.retired.isdisjoint(m)]:
                 changed |= self._apply(Step(rule, group[0]), [group])
-        self.iterations.append(Iteration(phase.name, len(matches), len(self.egraph.terms)))
+        self.iterations.append(Iteration(phase, len(matches), len(self.egraph.terms)))
         return changed
 
-    def _apply(self, step: Step, arguments: Any) -> bool:
+    def _apply(self, step: Step, arguments: Sequence[object]) -> bool:
         if self._out_of_budget():
             return False
         egraph, rule, root = self.egraph, step.rule, step.matched[0]
@@ -79,7 +87,7 @@ class Saturation:
             equalities = [(root, result)] if isinstance(result, Term) else list(result)
             equalities = self._accuracy.admitted(rule, step.matched, equalities)
         except Refusal as refusal:
-            self.refusals[egraph.origins[root.number]][rule.name] = str(refusal)
+            self.refusals[egraph.origins[root.number]][rule.name] = refusal.with_traceback(None)
             return False
         before, changed = len(egraph.terms), False
         built: dict[Term, Term] = {}
@@ -101,9 +109,11 @@ class Saturation:
         ):
             self.egraph.replace(old, new)
             return True
+        is_new = self.egraph.steps[old.eclass.number] is not None
         merged = self.egraph.union(old, new)
         # Batching makes a concat in the hope of removing it, so its readers are priced that way.
         defines = rule.defines or (old.is_batched and isinstance(old.op, Concat))
+        defines |= rule.defines_new and is_new
         if merged and defines and old.definition is old:
             old.definition = new
         return merged

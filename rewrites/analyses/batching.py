@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from eqsat_fx.rewrites.analyses.demand import gradient_status
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.slices import concat, joined
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.axes import Axis, fresh, leaves, unified, unify, union
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened, opened
 from eqsat_fx.rewrites.terms.sizes import Size, normal, quotient

@@ -14,12 +14,12 @@ from eqsat_fx.kernels.triton.epilogues import (
     Step,
     fits_float32,
 )
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import plan
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
 from eqsat_fx.rewrites.operators.reductions import Reduce, Rowwise
 from eqsat_fx.rewrites.operators.slices import Slice
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.axes import among, leaves, unify
 from eqsat_fx.rewrites.terms.indexed import Indexed, Structured, View, opened, source
 from eqsat_fx.rewrites.terms.term import Term
@@ -187,8 +187,6 @@ def _function(op: Pointwise, values: list[Any]) -> tuple[str, list[Any]]:
             return "square" if exponent == 2 else "cube", values[:1]
         case "gt", [0], _:
             return "positive", values[:1]
-        case "rsub", [other, 1], _:
-            return "sub", [other, values[0]]
         case "clamp", [int() | float() as low, None], _:
             return "clamp_min", [values[0], low]
         case "clamp", [None, int() | float() as high], _:

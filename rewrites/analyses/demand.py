@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from eqsat_fx.rewrites.operators.slices import Concat
 from eqsat_fx.rewrites.terms.indexed import View, source
 from eqsat_fx.rewrites.terms.term import Term
 
@@ -53,3 +54,14 @@ def mark_summed_away(readers_first: Iterable[Term]) -> None:
         elif term.op.fusible and len(term.operands) > 1:
             is_outer = all(source(x).numel != term.numel for x in term.operands)
             term.eclass.marks += (SUMMED_AWAY,) * is_outer
+
+
+def mark_pieces(terms: Iterable[Term]) -> None:
+    """Tells the links of a chain of concats from its end."""
+    for term in (term for term in terms if isinstance(term.op, Concat)):
+        for x in term.operands:
+            x.marks += tuple({piece_of(term)}.difference(x.marks))
+
+
+def piece_of(whole: Term) -> str:
+    return f"a piece of a concat of {whole.op.rows} rows"

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 
 from eqsat_fx.rewrites.analyses.ranges import bounds
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.constants import Iota
 from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, add
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, leaves
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed
 from eqsat_fx.rewrites.terms.sizes import Size, normal

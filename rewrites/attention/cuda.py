@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eqsat_fx.internals import enable_python_dispatcher
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms.sizes import Size, at_most, hint, normal, quotient, runtime
 
 aten = torch.ops.aten

@@ -20,12 +20,12 @@ from eqsat_fx.rewrites.attention.masks import (
     zeroed,
 )
 from eqsat_fx.rewrites.attention.partial import Parts
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import Pick
 from eqsat_fx.rewrites.operators.contraction import Contract
-from eqsat_fx.rewrites.operators.pointwise import add, cast, detach, mul, pointwise, where
+from eqsat_fx.rewrites.operators.pointwise import add, cast, detach, if_else, mul, pointwise
 from eqsat_fx.rewrites.operators.reductions import reduce
 from eqsat_fx.rewrites.operators.slices import Slice
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.axes import (
     Axes,
     Axis,
@@ -160,7 +160,7 @@ class KernelCall:
         if masking.gradient_share and out.term.requires_grad:
             out = with_share(out, masking.gradient_share)
         if masking.recomputed:
-            out = where(
+            out = if_else(
                 masking.recomputed, Indexed(self._masked_rows(masking.recomputed), axes), out
             )
         out = zeroed(out, masking.live_rows)

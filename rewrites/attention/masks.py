@@ -21,6 +21,7 @@ from eqsat_fx.rewrites.analyses.linear import Linear, Order
 from eqsat_fx.rewrites.analyses.ranges import ABSORBING, Region, bounds
 from eqsat_fx.rewrites.attention import cuda
 from eqsat_fx.rewrites.attention.partial import ABSORBED, MASKING, MODERATE, Parts
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
 from eqsat_fx.rewrites.operators.pointwise import (
     Pointwise,
@@ -30,13 +31,12 @@ from eqsat_fx.rewrites.operators.pointwise import (
     conjunction,
     detach,
     disjunction,
+    if_else,
     mul,
     negation,
     pointwise,
-    where,
 )
 from eqsat_fx.rewrites.operators.reductions import reduce, rowwise, total
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, leaves, union, without
 from eqsat_fx.rewrites.terms.indexed import Copy, Indexed
 from eqsat_fx.rewrites.terms.layout import is_strided
@@ -77,18 +77,18 @@ class Masking:
         q, k = zeroed(parts.q, self.live_queries), zeroed(parts.k, self.live_keys)
         if not self.absorbed:
             return q, k
-        faded = where(self.absorbed, _zero_with_gradient(q), q)
+        faded = if_else(self.absorbed, _zero_with_gradient(q), q)
         if not self.twin:
             return faded, k
         first = compare("eq", positions([self.twin], q.term.device), 0)
         return (
-            where(first, faded, where(self.absorbed, _detached(q), 0)),
-            where(first, k, _zero_with_gradient(k)),
+            if_else(first, faded, if_else(self.absorbed, _detached(q), 0)),
+            if_else(first, k, _zero_with_gradient(k)),
         )
 
 
 def zeroed(x: Indexed, live: Indexed | None) -> Indexed:
-    return x if live is None else where(live, x, 0)
+    return x if live is None else if_else(live, x, 0)
 
 
 def _detached(x: Indexed) -> Indexed:
@@ -152,7 +152,7 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
 
     # The kernel adds a fill to the score, which a large score would outweigh.
     is_weak = not exact_fill and recipe.fill > ABSORBING
-    firm = where(given.keep, mask, -math.inf) if is_weak else mask
+    firm = if_else(given.keep, mask, -math.inf) if is_weak else mask
     is_rounded = _loses_digits(mask, mask_dtype(whole, mask))
     if healthy:
         is_blurred = not whole.may_be_lifted and _blurs(bounds(whole.bias).high, whole)
@@ -178,12 +178,12 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
         masking = replace(masking, live_rows=compare("ne", peak, -math.inf) if shifts else None)
         if recipe.dead_rows == "nan":
             nan = constant(math.nan, whole.q.dtype, whole.q.term.device)
-            masking = replace(masking, poison=where(compare("eq", peak, -math.inf), nan, 0))
+            masking = replace(masking, poison=if_else(compare("eq", peak, -math.inf), nan, 0))
     if given.is_filled and _needs_live_queries(whole, exact_fill, rounds_alike):
         masking = replace(masking, live_queries=_any(whole.keep, keys))
     if is_weak:
         # Only a row with no moderate score gives its filled ones any weight.
-        masking = replace(masking, mask=where(_dead(whole.bias, whole), mask, firm))
+        masking = replace(masking, mask=if_else(_dead(whole.bias, whole), mask, firm))
     if shifts:
         return _without_peaks(masking, whole, peak)
     return _with_shares(masking, whole, peak) if training and recipe.added else masking
@@ -202,7 +202,7 @@ def _without_peaks(masking: Masking, parts: Parts, peak: Indexed) -> Masking:
     assert masking.mask is not None
     mask = _shifted(masking.mask, peak)
     if bounds(parts.bias).low == -math.inf:
-        mask = where(compare("ne", peak, -math.inf), mask, 0)
+        mask = if_else(compare("ne", peak, -math.inf), mask, 0)
     if not parts.recipe.added:
         return replace(masking, mask=mask)
     twin = Axis(2) if parts.k.term.requires_grad else None
@@ -216,9 +216,9 @@ def _with_shares(masking: Masking, parts: Parts, peak: Indexed) -> Masking:
     absorbed = _absorbs(peak, step)
     if setting.current().accurate:
         large = compare("gt", pointwise(aten.abs.default, peak), _BLURRED / step)
-        mask = _shifted(mask, where(conjunction(large, negation(absorbed)), peak, 0))
+        mask = _shifted(mask, if_else(conjunction(large, negation(absorbed)), peak, 0))
     ties = total(cast(compare("eq", parts.bias, peak), torch.float32), parts.keys)
-    share = where(absorbed, pointwise(aten.reciprocal.default, ties), 1)
+    share = if_else(absorbed, pointwise(aten.reciprocal.default, ties), 1)
     return replace(masking, mask=mask, gradient_share=cast(share, parts.q.dtype))
 
 
@@ -275,7 +275,7 @@ def _absorbs(mask: Indexed, resolution: float) -> Indexed:
 
 
 def _dead(bias: Indexed, parts: Parts) -> Indexed:
-    kept = where(parts.keep, bias, -math.inf) if parts.is_filled else bias
+    kept = if_else(parts.keep, bias, -math.inf) if parts.is_filled else bias
     dead = compare("lt", reduce("amax", kept, among(kept.axes, parts.keys)), -MODERATE)
     return disjunction(dead, _any(_lifts(bias, parts), parts.keys)) if parts.may_be_lifted else dead
 
@@ -366,4 +366,4 @@ def with_share(out: Indexed, share: Indexed) -> Indexed:
     """`out`, passing on only `share` of its gradient."""
     fixed = detach(out)
     damped = add(fixed, mul(pointwise(aten.sub.Tensor, out, fixed), share))
-    return where(compare("eq", share, 1), out, damped)
+    return if_else(compare("eq", share, 1), out, damped)

@@ -17,9 +17,9 @@ import torch
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import bounds
 from eqsat_fx.rewrites.attention.fused import FusedAttention
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
-from eqsat_fx.rewrites.operators.pointwise import compare, where
-from eqsat_fx.rewrites.refusal import Refusal, require
+from eqsat_fx.rewrites.operators.pointwise import compare, if_else
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, fresh, union, without
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened, source
 from eqsat_fx.rewrites.terms.sizes import hint, quotient
@@ -225,7 +225,7 @@ def _kernel_call(
         parts = parts.but(bias=mask.aligned([batch, all_heads, rows, keys]), added=True)
     if causal:
         past = compare("ge", positions([rows], call.device), positions([keys], call.device))
-        parts = parts.but(bias=where(past, parts.bias, -math.inf), keep=past)
+        parts = parts.but(bias=if_else(past, parts.bias, -math.inf), keep=past)
     shapes = (
         q.shape,
         k.shape,

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.laws.losses import REFUSED, Loss
 from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.laws.widening import Widening
 from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.pointwise import Bias, converted
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.indexed import View
 from eqsat_fx.rewrites.terms.term import Term
 

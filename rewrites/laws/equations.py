@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, overload
+from functools import partial, wraps
+from typing import Any, TypedDict, Unpack, overload
 
 import egglog
 import torch
@@ -16,11 +17,14 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from eqsat_fx import dsl, internals
-from eqsat_fx.rewrites.laws.functions import Function, blank, replacement, traced, translated
-from eqsat_fx.rewrites.laws.rule import Example, Rule
-from eqsat_fx.rewrites.laws.templates import Template, variables
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.conditions import Refusal, require, where, worth
+from eqsat_fx.rewrites.laws.formulas import formula
+from eqsat_fx.rewrites.laws.functions import Function, blank, once, replacement, traced, translated
+from eqsat_fx.rewrites.laws.losses import Loss
+from eqsat_fx.rewrites.laws.rule import Example, Family, Rule, Traits
+from eqsat_fx.rewrites.laws.templates import Template, absorbed, variables
 from eqsat_fx.rewrites.laws.trials import Trials
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.indexed import Indexed
 from eqsat_fx.rewrites.terms.sizes import Size, hint, normal
 from eqsat_fx.rewrites.terms.term import Term
@@ -28,40 +32,31 @@ from eqsat_fx.rewrites.terms.translators import Shaped
 from eqsat_fx.rewrites.tracing import TRACING_ERRORS, Trace
 
 DEFAULT_SHAPE = (6, 6)
+USER = Family("user", phase="recognise", loses=Loss.NONE)
 Inputs = Sequence[Sequence[int] | torch.Tensor]
 Condition = Callable[..., Any]
 
 
+class Keywords(TypedDict, total=False):
+    inputs: Inputs | None
+    when: Condition | None
+    pays: Condition | None
+    always: bool
+    loses: Loss
+    family: Family
+
+
 @overload
 def rule(
-    pattern: Function,
-    *,
-    inputs: Inputs | None = None,
-    when: Condition | None = None,
-    always: bool = False,
-    name: str | None = None,
+    pattern: Function, *, name: str | None = None, **keywords: Unpack[Keywords]
 ) -> Callable[[Function], Rule]: ...
 
 
 @overload
-def rule(
-    pattern: egglog.RewriteOrRule,
-    *,
-    inputs: Inputs | None = None,
-    when: Condition | None = None,
-    always: bool = False,
-    name: str,
-) -> Rule: ...
+def rule(pattern: egglog.RewriteOrRule, *, name: str, **keywords: Unpack[Keywords]) -> Rule: ...
 
 
-def rule(
-    pattern: Any,
-    *,
-    inputs: Inputs | None = None,
-    when: Condition | None = None,
-    always: bool = False,
-    name: str | None = None,
-) -> Any:
+def rule(pattern: Any, *, name: str | None = None, **keywords: Unpack[Keywords]) -> Any:
     """Declares that the decorated function equals `pattern`, and tests that on random inputs.
 
     Args:
@@ -69,8 +64,11 @@ def rule(
             `eqsat_fx.dsl.Tensor`, which holds both sides, so that there is nothing to decorate.
         inputs: An example of each argument: a tensor, or the shape of a float32 one. The functions
             always get tensors of these ranks. The default is a square matrix for each.
-        when: Takes the same arguments, without their values, and says whether the rule applies.
+        when: Takes the same arguments, without their values, and says whether the law is true.
+        pays: The same, for whether it is worth offering. It sees symbolic sizes as the example's.
         always: Prices the replacement at nothing, so that it is chosen wherever it applies.
+        loses: How it can lose accuracy, which the optimizer then prevents.
+        family: For a built-in rule. The test suite then tries it, and not every process.
         name: For reports. The default is the name of the decorated function.
 
     Raises:
@@ -80,14 +78,14 @@ def rule(
         if name is None:
             raise TypeError("a rule in egglog's DSL needs name=")
         before, after, law = dsl.functions(pattern)
-        return replace(_Law(name, before, after, when, always).declared(inputs), law=law)
+        return replace(_Law(name, before, after, **keywords).declared(), law=law)
     if not callable(pattern):
         raise TypeError(f"the pattern must be a function, not {type(pattern).__name__}")
 
     def declare(after: Function) -> Rule:
         if not callable(after):
             raise TypeError("@rule needs the pattern: write @rule(pattern) above the replacement")
-        return _Law(name or after.__name__, pattern, after, when, always).declared(inputs)
+        return _Law(name or after.__name__, pattern, after, **keywords).declared()
 
     return declare
 
@@ -97,17 +95,27 @@ class _Law:
     name: str
     before: Function
     after: Function
-    when: Condition | None
-    always: bool
+    inputs: Inputs | None = None
+    when: Condition | None = None
+    pays: Condition | None = None
+    always: bool = False
+    loses: Loss | None = None
+    family: Family = USER
     has_backward: bool = True
 
-    def declared(self, inputs: Inputs | None) -> Rule:
-        examples = self._examples(inputs)
+    def declared(self) -> Rule:
+        examples = self._examples(self.inputs)
+        arguments = variables(examples)
+        with setting.applied(setting.Setting()):
+            if self.family is USER:
+                return self._tried(examples, arguments)
+            return self._compiled(self._template(arguments), arguments, {})
+
+    def _tried(self, examples: list[torch.Tensor], arguments: list[Shaped]) -> Rule:
         expected = self.before(*(x.clone() for x in examples))
         if not isinstance(expected, torch.Tensor):
             kind = type(expected).__name__
             raise TypeError(f"the pattern of rule {self.name} must give one tensor, not a {kind}")
-        arguments = variables(examples)
         template = self._template(arguments)
         self._check_condition(arguments)
         trials = Trials(self.name, self.before, self.after, self.when)
@@ -117,30 +125,42 @@ class _Law:
         except Refusal as refusal:
             raise ValueError(f"the replacement of {self.name} cannot be used: {refusal}") from None
         law = replace(self, has_backward=gradients != "missing")
+        traits = Traits(keeps_gradients=gradients != "different")
+        own, *variants = (
+            law._compiled(x, arguments, traits) for x in (template, *self._lowered(arguments))
+        )
+        return replace(own, variants=tuple(variants))
 
-        def compiled(spelling: Template) -> Rule:
-            return Rule(
-                name=self.name,
-                family="user",
-                phase="recognise",
-                law=" = ".join(_formula(traced(f, arguments)) for f in (self.before, self.after)),
-                example=Example(self.before, *(x.shape for x in examples)),
-                patterns=(spelling.pattern,),
-                apply=lambda *matched: law.applied(spelling, matched),
-                keeps_gradients=gradients != "different",
-            )
+    def _compiled(self, template: Template, arguments: list[Shaped], traits: Traits) -> Rule:
+        names = list(inspect.signature(self.after).parameters)
+        traits = traits if self.loses is None else traits | Traits(loses=self.loses)
+        return Rule(
+            name=self.name,
+            family=self.family.name,
+            law=" = ".join(formula(traced(f, arguments), names) for f in (self.before, self.after)),
+            example=Example(self.before, *(x.shape for x in arguments)),
+            patterns=(template.pattern,),
+            apply=wraps(self.after)(lambda *matched: self._applied(template, matched)),
+            **self.family.with_traits(traits),
+        )
 
-        return replace(compiled(template), variants=tuple(map(compiled, self._lowered(arguments))))
-
-    def applied(self, template: Template, matched: Sequence[Term]) -> Term:
+    def _applied(self, template: Template, matched: Sequence[Term]) -> Term:
         needs_backward = matched[0].requires_grad
-        require(self.has_backward or not needs_backward, "the replacement has no backward")
+        where(self.has_backward or not needs_backward, "the replacement has no backward")
         for arguments, axes, root in template.bindings(matched):
             if self._holds_for(arguments):
+                worth(self._pays_for(arguments), "it would not pay here")
                 result = replacement(self.after, arguments, self.name, self.always).term
-                require(result.facts[:3] == root.term.facts[:3], "the replacement has another type")
-                return Indexed(result, axes).arranged(root.axes)
+                where(result.facts[:3] == root.term.facts[:3], "the replacement has another type")
+                return absorbed(Indexed(result, axes)).arranged(root.axes)
         raise Refusal("its condition is false")
+
+    def _pays_for(self, arguments: Sequence[Shaped]) -> bool:
+        def ask(pays: Condition) -> bool:
+            with internals.FakeTensorMode():
+                return bool(pays(*(blank(x.term, list(map(hint, x.shape))) for x in arguments)))
+
+        return not self.pays or once(self.pays, arguments, partial(ask, self.pays))
 
     def _examples(self, inputs: Inputs | None) -> list[torch.Tensor]:
         if inputs is None:
@@ -173,7 +193,7 @@ class _Law:
         table = internals.inductor_decompositions()
         try:
             plain, lowered = (traced(self.before, arguments, x) for x in (None, table))
-            if _formula(plain) == _formula(lowered):
+            if formula(plain) == formula(lowered):
                 return []
             return [Template(self.before, arguments, table)]
         except Refusal:
@@ -186,7 +206,10 @@ class _Law:
             return True
         # The engine's thread records no guards, and a guard is how a branch shows.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._probe, arguments, sizes).result()
+            key = self.when, self.before, self.after
+            return once(
+                key, arguments, lambda: thread.submit(self._probe, arguments, sizes).result()
+            )
 
     def _probe(self, arguments: Sequence[Shaped], hints: Mapping[Size, int]) -> bool:
         shape_env = ShapeEnv()
@@ -222,22 +245,3 @@ def _culprit(function: Function, arguments: list[Shaped]) -> str | None:
         except Refusal:
             return f"the optimizer does not look inside {call.target}"
     return None
-
-
-def _formula(trace: Trace) -> str:
-    """The traced operators as one expression, in which the arguments are a, b and so on."""
-    texts = {id(x): chr(ord("a") + i) for i, x in enumerate(trace.inputs)}
-
-    def spelled(value: Any) -> str:
-        if isinstance(value, list | tuple):
-            return f"[{', '.join(map(spelled, value))}]"
-        return texts.get(id(value), "?") if isinstance(value, torch.Tensor) else str(value)
-
-    for call in trace.calls:
-        text = f"{call.target.overloadpacket.__name__}({spelled(call.args)[1:-1]})"
-        text = text if len(text) <= 200 else f"{text[:199]}…"
-        if isinstance(call.result, list | tuple):
-            texts.update((id(x), f"{text}[{i}]") for i, x in enumerate(call.result))
-        else:
-            texts[id(call.result)] = text
-    return spelled(trace.result)

@@ -1,14 +1,14 @@
 """A PyTorch function as terms: translated like a node of a program, or else one opaque call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
 from eqsat_fx import internals
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.refusal import Refusal, require
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.sizes import Shape, Size, hint, product, runtime, shape_of
 from eqsat_fx.rewrites.terms.tensors import tensors_in
@@ -17,6 +17,7 @@ from eqsat_fx.rewrites.terms.translators import Shaped
 from eqsat_fx.rewrites.tracing import TRACING_ERRORS, Recorder, Trace, written
 from eqsat_fx.rewrites.translate import translate
 
+T = TypeVar("T")
 Function = Callable[..., torch.Tensor]
 
 
@@ -47,10 +48,26 @@ class UserCall(Operator):
         return self.cost + self.cost if term.requires_grad else self.cost
 
 
+def once(what: Hashable, arguments: Sequence[Shaped], compute: Callable[[], T]) -> T:
+    """Remembers the result for this graph, by the types of the arguments."""
+    known = setting.current().traces
+    key = what, *((x.shape, x.term.dtype, x.term.device) for x in arguments)
+    if key not in known:
+        known[key] = compute()
+    return known[key]
+
+
 def traced(
     function: Function, arguments: Sequence[Shaped], decompositions: Mapping[Any, Any] | None = None
 ) -> Trace:
     """The operators that `function` runs. Refuses if it cannot run on such arguments."""
+    key = function, decompositions is None
+    return once(key, arguments, lambda: _traced(function, arguments, decompositions))
+
+
+def _traced(
+    function: Function, arguments: Sequence[Shaped], decompositions: Mapping[Any, Any] | None
+) -> Trace:
     mode = internals.FakeTensorMode(shape_env=setting.current().shape_env)
     with mode, torch.no_grad(), internals.autocast_as({}):
         inputs = [blank(x.term, [runtime(size) for size in x.shape]) for x in arguments]

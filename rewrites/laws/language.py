@@ -9,6 +9,7 @@ symbolic. So a rule is an egglog query whose matches a Python function turns int
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -103,39 +104,45 @@ def clearing_rules() -> Iterator[Any]:
     yield egglog.rule(row).then(delete(row))
 
 
-def searching_rules(number: int, patterns: tuple[Pattern, ...]) -> Iterator[Any]:
-    """The egglog rules that report each match of all `patterns`, its terms in preorder."""
+def searching_rules(number: int, patterns: tuple[Pattern, ...], ruleset: str) -> Iterator[str]:
+    """The egglog rules that report each match of all `patterns`, its terms in preorder.
+
+    They are text, since egglog's Python classes would take a second to build them all.
+    """
     choices = [node.tags for pattern in patterns for node in pattern.walk()]
     for variant, tags in enumerate(itertools.product(*choices)):
         query = _Query(iter(tags))
         for pattern in patterns:
-            query.add(pattern, query.variable(EClass))
-        yield egglog.rule(*query.facts, name=f"{number}/{variant}").then(
-            _report(number, query.terms)
-        )
+            query.add(pattern, query.variable())
+        row = " ".join([*query.terms, *["-1"] * (MATCH_WIDTH - len(query.terms))])
+        options = f':ruleset {ruleset} :name "{number}/{variant}"'
+        yield f"(rule ({' '.join(query.facts)}) ((matched {number} {row})) {options})"
 
 
 class _Query:
     def __init__(self, tags: Iterator[str]) -> None:
         self.tags = tags
-        self.facts: list[Any] = []
-        self.terms: list[Any] = []
-        self.shared: dict[Same, Any] = {}
+        self.facts: list[str] = []
+        self.terms: list[str] = []
+        self.shared: dict[Same, str] = {}
         self.count = itertools.count()
 
-    def variable(self, sort: Any) -> Any:
-        return egglog.var(f"v{next(self.count)}", sort)
+    def variable(self) -> str:
+        return f"v{next(self.count)}"
 
-    def add(self, pattern: Pattern, eclass: EClass) -> None:
-        term = self.variable(i64)
+    def add(self, pattern: Pattern, eclass: str) -> None:
+        term = self.variable()
         self.terms.append(term)
-        self.facts += [member(term, eclass), tagged(term, String(next(self.tags)))]
-        self.facts += [condition(eclass) for condition in pattern.conditions]
+        self.facts += [
+            f"(member {term} {eclass})",
+            f"(tagged {term} {json.dumps(next(self.tags))})",
+        ]
+        self.facts += [f"({relation} {eclass})" for relation in pattern.conditions]
         for position, child in pattern.operands:
-            value = self.variable(EClass)
+            value = self.variable()
             if isinstance(child, Same):
                 value = self.shared.setdefault(child, value)
-            place = self.variable(i64) if position is None else i64(position)
-            self.facts.append(operand(term, place, value))
+            place = self.variable() if position is None else position
+            self.facts.append(f"(operand {term} {place} {value})")
             if isinstance(child, Pattern):
                 self.add(child, value)

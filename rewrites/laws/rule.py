@@ -1,13 +1,16 @@
 """How a rule is declared. The catalogue, the report and the soundness test all read this."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import wraps
+from typing import Literal, TypedDict, TypeVar, Unpack
 
 from eqsat_fx.rewrites.laws.losses import Loss
-from eqsat_fx.rewrites.terms.patterns import Pattern, as_pattern
+from eqsat_fx.rewrites.terms.patterns import Pattern
 from eqsat_fx.rewrites.terms.term import Term
 
+T = TypeVar("T")
 Equalities = Iterable[tuple[Term, Term]]
 """What a rule yields when it has more to say than one term for the root of its pattern."""
 
@@ -17,7 +20,7 @@ class Example:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         *shapes: Sequence[int],
         graph: Literal["forward", "joint", "decomposed joint"] = "forward",
         frozen: Sequence[int] = (),
@@ -39,7 +42,7 @@ class Rule:
     law: str
     example: Example
     patterns: tuple[Pattern, ...]
-    apply: Callable[..., Any]
+    apply: Callable[..., Term | Equalities]
     """Takes the matched terms in preorder. Gives a term equal to the first, or `Equalities`, or
     raises `Refusal`."""
     exact: bool = False
@@ -49,11 +52,15 @@ class Rule:
     """The result is a normal form, which takes the place of the matched term."""
     defines: bool = False
     """The matched term stays, but readers are to see the result in its place."""
-    is_minor: bool = False
-    """Only tidies the results of other rules, which a report therefore names first."""
+    defines_new: bool = False
+    """The same, but only for a value that the program does not have."""
+    batches: bool = False
+    """Its terms, and those that follow from them, are batches, which are not batched again."""
+    prominence: int = 0
+    """Of the rules behind one rewrite, a report names the most prominent first."""
     together: Callable[..., Hashable] | None = None
     """Groups matches by a key, and hands `apply` each group as one list: an n-ary step."""
-    facts: Callable[[], Iterable[Any]] | None = None
+    facts: Callable[[], Iterable[object]] | None = None
     """Yields the egglog rules that derive the relations which the patterns are `given`."""
     variants: tuple["Rule", ...] = ()
     """The same law for other spellings of its pattern. They run whenever this rule does."""
@@ -63,34 +70,80 @@ class Rule:
     """Takes the matched terms, and is true where those losses cannot occur."""
 
 
-@dataclass(frozen=True)
+class Match:
+    """The terms of one match, under the names that the pattern gives them."""
+
+    def __init__(self, names: Sequence[str | None], terms: Sequence[Term]) -> None:
+        self._terms = dict(zip(names, terms, strict=True))
+
+    def __getattr__(self, name: str) -> Term:
+        return self._terms[name]
+
+
+class Traits(TypedDict, total=False):
+    """The fields of `Rule` that a family may set for all its rules, and a rule for itself."""
+
+    phase: str
+    exact: bool
+    loses: Loss
+    keeps_gradients: bool
+    replaces: bool
+    defines: bool
+    defines_new: bool
+    batches: bool
+    prominence: int
+    facts: Callable[[], Iterable[object]]
+
+
 class Family:
     """Declares the rules of one module."""
 
-    name: str
-    phase: str
-    exact: bool = False
-    loses: Loss = Loss.ANY
-    """A rule that says nothing is taken to lose accuracy in every way, unless it is exact."""
+    def __init__(self, name: str, **traits: Unpack[Traits]) -> None:
+        self.name, self.traits = name, traits
 
-    def __call__(
-        self, *patterns: Any, law: str, example: Example, **traits: Any
-    ) -> Callable[[Callable[..., Any]], Rule]:
-        def declare(apply: Callable[..., Any]) -> Rule:
-            loses = Loss.NONE if traits.get("exact", self.exact) else self.loses
+    def rule(
+        self,
+        patterns: tuple[Pattern, ...],
+        *,
+        law: str,
+        example: Example,
+        together: Callable[..., Hashable] | None = None,
+        is_harmless: Callable[..., bool] | None = None,
+        **traits: Unpack[Traits],
+    ) -> Callable[[Callable[..., Term | Equalities]], Rule]:
+        """Each of the functions takes those terms of the match that its parameters name."""
+        names = [node.name for pattern in patterns for node in pattern.walk()]
+
+        def declare(function: Callable[..., Term | Equalities]) -> Rule:
+            @wraps(function)
+            def on_group(group: Sequence[Sequence[Term]]) -> Term | Equalities:
+                return function([Match(names, terms) for terms in group])
+
             return Rule(
-                name=apply.__name__,
+                name=function.__name__,
                 family=self.name,
                 law=law,
                 example=example,
-                patterns=tuple(map(as_pattern, patterns)),
-                apply=apply,
-                **{"phase": self.phase, "exact": self.exact, "loses": loses, **traits},
+                patterns=patterns,
+                apply=on_group if together else _by_name(function, names),
+                together=together and _by_name(together, names),
+                is_harmless=is_harmless and _by_name(is_harmless, names),
+                **self.with_traits(traits),
             )
 
         return declare
 
+    def with_traits(self, own: Traits) -> Traits:
+        """A rule that says nothing is taken to lose accuracy in every way, unless it is exact."""
+        traits = self.traits | own
+        traits.setdefault("loses", Loss.NONE if traits.get("exact") else Loss.ANY)
+        return traits
 
-def by_root(root: Term, *_: Term) -> Hashable:
-    """For `together`: one step for all the operands of an n-ary term."""
-    return root.number
+
+def _by_name(function: Callable[..., T], names: Sequence[str | None]) -> Callable[..., T]:
+    wanted = list(inspect.signature(function).parameters)
+    if unbound := [name for name in wanted if name not in names]:
+        bound = ", ".join(filter(None, names))
+        raise TypeError(f"{function.__name__} takes {unbound[0]}, but its pattern binds {bound}")
+    places = [names.index(name) for name in wanted]
+    return wraps(function)(lambda *terms: function(*(terms[i] for i in places)))

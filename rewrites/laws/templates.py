@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.laws.functions import Function, traced, translated
 from eqsat_fx.rewrites.laws.language import MATCH_WIDTH
-from eqsat_fx.rewrites.operators.pointwise import Pointwise
-from eqsat_fx.rewrites.refusal import Refusal, require
+from eqsat_fx.rewrites.operators.constants import number
+from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments, pointwise
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, extent, leaves, unified
-from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, Structured
+from eqsat_fx.rewrites.terms.indexed import Indexed, Labelled, Opened, Structured
 from eqsat_fx.rewrites.terms.patterns import Pattern, Same
 from eqsat_fx.rewrites.terms.sizes import product, shape_of
 from eqsat_fx.rewrites.terms.term import Facts, Operator, Term
@@ -29,6 +30,7 @@ Path = tuple[int, ...]
 Role = frozenset[tuple[Path, bool]]
 """The places whose value has an axis (False), and those whose operator couples it (True)."""
 
+_ARITHMETIC = ("add", "sub", "mul", "div")
 MAX_ORDERS = 64
 """The most orders of the operands of sums and products that one match is tried in."""
 
@@ -108,7 +110,7 @@ class Template:
     def _open(self, x: Indexed, path: Path) -> None:
         self.values[path] = x
         if isinstance(x.term.op, Structured):
-            self.inner[path] = f = x.open(x.term)
+            self.inner[path] = f = _with_literals(x.open(x.term))
             for i, operand in enumerate(f.operands):
                 self._open(operand, (*path, i))
 
@@ -119,8 +121,9 @@ class Template:
         f = self.inner[path]
         operands = [self._pattern((*path, i), shared) for i in range(len(f.operands))]
         head = Pattern((term.op.name,))
-        if _commutes(f):
-            return head.using(*(x for x in operands if x is not ...))
+        # A number may stand in the program as a tensor, before or after the operand.
+        if _commutes(f) or (f.op.name in _ARITHMETIC and len(operands) == 1):
+            return head.using(*operands)
         return head.of(*operands)
 
     def _bind(self, members: Mapping[Path, Term], swapped: Sequence[Path]) -> Binding:
@@ -130,10 +133,10 @@ class Template:
         for path, model in self.inner.items():
             member = members.get(path, values[path].term.definition)
             is_alike = member.op.name == model.op.name and member.equals(values[path].term)
-            require(
-                is_alike and len(member.operands) == len(model.operands), "the operators differ"
-            )
+            require(is_alike, "the operators differ")
             f = values[path].open(member)
+            f = _with_literals(f) if len(model.operands) == 1 else f
+            require(len(f.operands) == len(model.operands), "the operators differ")
             inner[path] = f._replace(operands=f.operands[::-1]) if path in swapped else f
             values.update(((*path, i), x) for i, x in enumerate(inner[path].operands))
         own = _assigned(_roles(values, inner), self.roles)
@@ -160,6 +163,19 @@ class Template:
         return Binding(arguments, result, root)
 
 
+def _with_literals(f: Opened) -> Opened:
+    """A tensor of one known number becomes that number, and comes last in a sum or a product."""
+    if f.op.name not in _ARITHMETIC:
+        return f
+    values = [x if number(x) is None else number(x) for x in arguments(f)]
+    operands = [x for x in values if isinstance(x, Indexed)]
+    if len(operands) != 1 or operands[0].dtype != f.op.dtype:
+        return f
+    if f.op.name in ("add", "mul") and values[0] is not operands[0]:
+        values.reverse()
+    return f._replace(op=pointwise(f.op.target, *values).term.op, operands=operands)
+
+
 def _commutes(f: Opened) -> bool:
     return f.op.name in ("add", "mul") and len(f.operands) == 2
 
@@ -170,8 +186,16 @@ def _normalised(x: Indexed, ends: Sequence[Term]) -> Indexed:
     if term.number >= 0 or term in ends or not term.operands:
         return x
     require(isinstance(term.op, Structured), f"{term.op.name} cannot be part of a pattern")
-    f = x.open(term)
+    f = _with_literals(x.open(term))
     return f.on(_normalised(operand, ends) for operand in f.operands)
+
+
+def absorbed(x: Indexed) -> Indexed:
+    """The same for a replacement, which may hold operators of any kind."""
+    if x.term.number >= 0 or not isinstance(x.term.op, Labelled) or not x.can_open(x.term):
+        return x
+    f = x.open(x.term)
+    return f.on(map(absorbed, f.operands))
 
 
 def _rebuilt(values: Mapping[Path, Indexed], inner: Mapping[Path, Opened], path: Path) -> Indexed:

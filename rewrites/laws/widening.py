@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 
 from eqsat_fx.rewrites.analyses.demand import is_needed
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.laws.losses import REFUSED
 from eqsat_fx.rewrites.operators.constants import Constant, constant
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.pointwise import Bias, Pointwise, converted
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.indexed import Structured, View
 from eqsat_fx.rewrites.terms.term import Term
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms.axes import Axis, extent, fresh
 from eqsat_fx.rewrites.terms.indexed import Indexed, source
 from eqsat_fx.rewrites.terms.sizes import Size, runtime

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.pointwise import Bias, add, mul, rounds_early
 from eqsat_fx.rewrites.operators.reductions import total
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, extent, fresh, leaves, union, without
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, opened

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.contraction import contract
 from eqsat_fx.rewrites.operators.pointwise import add, mul, pointwise, rounds_early
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axis, among, extent, fresh, without
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, opened

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, extent, fresh, leaves, union, without
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened, Structured, source

@@ -11,8 +11,8 @@ import torch
 from eqsat_fx import internals
 from eqsat_fx.internals import inductor_prims
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axis, extent, fresh, leaves, union
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened, inlined, source
@@ -257,7 +257,7 @@ def disjunction(a: Indexed, b: Indexed) -> Indexed:
     return pointwise(aten.logical_or.default, a, b)
 
 
-def where(condition: Indexed, a: Indexed, b: Any) -> Indexed:
+def if_else(condition: Indexed, a: Indexed, b: Any) -> Indexed:
     if not isinstance(b, Indexed):
         b = constant(b, a.dtype, a.term.device)
     return pointwise(aten.where.self, condition, a, b)
@@ -331,6 +331,13 @@ def _add(call: Call, a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Term
     return _as_written(call, target, [a, b])
 
 
+@translates(aten.rsub.Scalar)
+def _rsub(call: Call, x: Shaped, other: Any, alpha: Any) -> Term:
+    if number(alpha) == 1 and number(other) is not None:
+        return _as_written(call, aten.sub.Tensor, [other, x])
+    return _as_written(call, call.target, [x, other, alpha])
+
+
 @translates(CAST, prims.convert_element_type.default, exact=True)
 def _cast(call: Call, x: Shaped, *_: Any, pin_memory: Any = None, **__: Any) -> Term:
     require(call.device == x.term.device and not pin_memory, "it moves the tensor")
@@ -381,7 +388,7 @@ def _triangle(call: Call, x: Shaped, diagonal: Any) -> Term:
     inside = compare(
         "le" if call.target is aten.tril.default else "ge", columns, add(rows, diagonal)
     )
-    return where(inside, value, 0).arranged(dims)
+    return if_else(inside, value, 0).arranged(dims)
 
 
 @translates(inductor_prims.fma)

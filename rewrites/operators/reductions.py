@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.pointwise import add, cast, mul, tiled_steps
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, extent, union, without
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, source

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.gather import Gather
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, around, extent, fresh, leaves, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, Structured, source

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms.axes import Axis, fresh
 from eqsat_fx.rewrites.terms.sizes import Size
 from eqsat_fx.rewrites.terms.term import Term

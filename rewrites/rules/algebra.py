@@ -15,15 +15,15 @@ import torch.nn.functional as F
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.demand import is_needed
 from eqsat_fx.rewrites.attention.partial import Partial
+from eqsat_fx.rewrites.conditions import bounded, where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.constants import Constant
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
 from eqsat_fx.rewrites.operators.gather import Gather, Reached, TakeAlong
-from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul, pointwise, where
+from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, if_else, mul, pointwise
 from eqsat_fx.rewrites.operators.reductions import total
 from eqsat_fx.rewrites.operators.slices import Concat, sliced
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.axes import (
     Axes,
     among,
@@ -36,11 +36,11 @@ from eqsat_fx.rewrites.terms.axes import (
     without,
 )
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, Structured, opened, source
-from eqsat_fx.rewrites.terms.patterns import Same, named
+from eqsat_fx.rewrites.terms.patterns import Same, match, named
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("algebra", phase="algebra")
+family = Family("algebra", phase="algebra")
 SUM_OR_MEAN = named("sum", "mean")
 MAX_PIECES = 16
 
@@ -60,7 +60,7 @@ def _holds_infinity(term: Term, depth: int = 4) -> bool:
 
 def _sides(product: Term, member: Term) -> tuple[Opened, Opened, Indexed]:
     """A contraction, the operand `member` opened, and the other operand."""
-    require(not any(map(_holds_infinity, product.operands)), "an infinity could turn into NaN")
+    where(not any(map(_holds_infinity, product.operands)), "an infinity could turn into NaN")
     f = opened(product)
     i = f.position(member)
     return f, f.operands[i].open(member), f.operands[1 - i]
@@ -68,8 +68,8 @@ def _sides(product: Term, member: Term) -> tuple[Opened, Opened, Indexed]:
 
 def _uniform(f: Opened) -> list[Any]:
     """The arguments of a pointwise term in which nothing is promoted."""
-    require(all(x.dtype in (f.op.dtype, None) for x in f.operands), "an operand is promoted")
-    require(
+    where(all(x.dtype in (f.op.dtype, None) for x in f.operands), "an operand is promoted")
+    where(
         len({x.term.device for x in f.operands if x.dtype}) == 1, "an operand is on another device"
     )
     return arguments(f)
@@ -90,8 +90,8 @@ def _better_orders(inner: Opened, c: Indexed, over: Axes) -> Iterator[tuple[Inde
             yield x, y
 
 
-@rule(
-    Contract.using(Contract),
+@family.rule(
+    match(outer=Contract.using(inner=Contract)),
     law="(a @ b) @ c = a @ (b @ c)",
     example=Example(lambda a, b, c: a @ b @ c, (9, 2), (2, 9), (9, 2)),
     loses=Loss.CANCELLATION | Loss.RANGE,
@@ -131,8 +131,8 @@ def _expands(term: Term) -> bool:
     return isinstance(term.op, Gather) and hint(term.numel) >= 1.5 * hint(term.operands[0].numel)
 
 
-@rule(
-    Contract.using(named("mul", "div")),
+@family.rule(
+    match(product=Contract.using(scaled=named("mul", "div"))),
     law="(a * s) @ c = (a @ c) * s, or a @ (s * c) where s has the summed axis",
     example=Example(lambda a, b, c: (2 * (a @ b)) @ c, (9, 2), (2, 9), (9, 2)),
     loses=Loss.RANGE | Loss.ACCUMULATION,
@@ -159,8 +159,8 @@ def move_scale(product: Term, scaled: Term) -> Equalities:
                 yield product, contract(a, scale(c, s), f.coupled).arranged(f.result)
 
 
-@rule(
-    Contract.using(named("add", "sub")),
+@family.rule(
+    match(product=Contract.using(addition=named("add", "sub"))),
     law="(a + b) @ c = a @ c + b @ c",
     example=Example(lambda x, w, a, b: x @ (w + a @ b), (2, 9), (9, 9), (9, 2), (2, 9)),
     loses=Loss.CANCELLATION | Loss.RANGE,
@@ -168,11 +168,9 @@ def move_scale(product: Term, scaled: Term) -> Equalities:
 def distribute(product: Term, addition: Term) -> Term:
     f, g, c = _sides(product, addition)
     addends = _uniform(g)
-    require(all(isinstance(x, Indexed) and x.dtype for x in addends), "an addend is a number")
+    where(all(isinstance(x, Indexed) and x.dtype for x in addends), "an addend is a number")
     full = [x for x in addends if x.spans(g.result)]
-    require(
-        not full or any(_is_cheap(x, c, f.coupled) for x in full), "it would only add a product"
-    )
+    worth(not full or any(_is_cheap(x, c, f.coupled) for x in full), "it would only add a product")
     return pointwise(addition.op.target, *(contract(x, c, f.coupled) for x in addends)).arranged(
         f.result
     )
@@ -181,8 +179,10 @@ def distribute(product: Term, addition: Term) -> Term:
 _SHARED = Same()
 
 
-@rule(
-    named("add", "sub").of(Contract.using(_SHARED), Contract.using(_SHARED)),
+@family.rule(
+    match(
+        addition=named("add", "sub").of(left=Contract.using(_SHARED), right=Contract.using(_SHARED))
+    ),
     law="x @ a + x @ b = x @ (a + b)",
     example=Example(lambda x, a, b: x @ a + x @ b, (9, 4), (4, 3), (4, 3)),
     loses=Loss.ACCUMULATION,
@@ -194,27 +194,25 @@ def factor(addition: Term, left: Term, right: Term) -> Term:
     i, j = g.position(shared), h.position(shared)
     unify(g.operands[i].axes, h.operands[j].axes)
     lined_up = are_distinct([*f.result, *g.coupled]) and same_set(g.coupled, h.coupled)
-    require(lined_up, "the shared operand is read along other axes")
+    where(lined_up, "the shared operand is read along other axes")
     both = pointwise(addition.op.target, g.operands[1 - i], h.operands[1 - j])
     return contract(g.operands[i], both, g.coupled).arranged(f.result)
 
 
-@rule(
-    Contract.using(Concat),
+@family.rule(
+    match(product=Contract.using(whole=Concat)),
     law="cat(a, b) @ w = a @ w[:n] + b @ w[n:]",
     example=Example(lambda u, x, w: torch.cat([u.expand(9, 4), x], 1) @ w, (1, 4), (9, 2), (6, 3)),
     loses=Loss.ACCUMULATION,
 )
 def contract_pieces(product: Term, whole: Term) -> Term:
-    require(len(whole.operands) <= MAX_PIECES, "there are too many pieces")
+    bounded(len(whole.operands) <= MAX_PIECES, "there are too many pieces")
     f, g, w = _sides(product, whole)
     joined = among(g.coupled, g.result)
-    require(not without(joined, f.coupled), "the pieces are not joined along the summed axis")
+    where(not without(joined, f.coupled), "the pieces are not joined along the summed axis")
     others = without(f.coupled, joined)
     cheap = any(_is_cheap(x, w, f.coupled) for x in g.operands)
-    require(
-        cheap or _size(g.result) >= 2 * len(g.operands) * _size(f.result), "the copy is cheaper"
-    )
+    worth(cheap or _size(g.result) >= 2 * len(g.operands) * _size(f.result), "the copy is cheaper")
     products, start = [], 0
     for piece in g.operands:
         part = among(piece.axes, g.coupled)
@@ -223,48 +221,48 @@ def contract_pieces(product: Term, whole: Term) -> Term:
     return reduce(add, sorted(products, key=lambda x: _size(x.axes))).arranged(f.result)
 
 
-@rule(
-    named("cast").of(Concat),
+@family.rule(
+    match(term=named("cast").of(whole=Concat)),
     law="cast(cat(a, b)) = cat(cast(a), cast(b))",
     example=Example(lambda u, x: torch.cat([u.expand(9, 4), x], 1).double(), (1, 4), (9, 2)),
     loses=Loss.GRADIENT_SUM,
 )
 def cast_pieces(term: Term, whole: Term) -> Term:
     smaller = [_expands(source(x)) or source(x).numel != x.numel for x in whole.operands]
-    require(any(smaller), "no piece is a broadcast or a gather")
+    worth(any(smaller), "no piece is a broadcast or a gather")
     f = opened(term)
     g = f.operands[0].open(whole)
     return g.on(f.on([piece]).broadcast(piece.axes) for piece in g.operands).arranged(f.result)
 
 
-@rule(
-    Structured.using(Gather),
+@family.rule(
+    match(term=Structured.using(gather=Gather)),
     law="f(x[index]) = f(x)[index], if f treats that axis independently",
     example=Example(lambda x, i, w: x[(i > 0).long()] @ w, (2, 4), (9,), (4, 3)),
     loses=Loss.GRADIENT_SUM,
 )
 def gather_later(term: Term, gather: Term) -> Term:
-    require(_expands(gather), "the gather selects fewer elements than there are")
+    worth(_expands(gather), "the gather selects fewer elements than there are")
     f = opened(term)
     i = f.position(gather)
     g = f.operands[i].open(gather)
     x, *indices = g.operands
     made = union(*(index.axes for index in indices))
     others = f.operands[:i] + f.operands[i + 1 :]
-    require(
+    where(
         not among(made, f.coupled) and not any(y.varies_along(made) for y in others),
         "the axis is read",
     )
-    require(
+    where(
         not isinstance(term.op, Partial | Concat | Gather | TakeAlong),
         "it only moves data",
     )
-    require(term.dtype.is_floating_point, "an unused row could divide by zero")
+    where(term.dtype.is_floating_point, "an unused row could divide by zero")
     if term.requires_grad and term.op.name != "cast":
         # Rows that are never gathered get a gradient of 0, and 0 * NaN would spoil a weight's.
-        require(isinstance(term.op, Contract), "an unused row could spoil the gradient")
+        where(isinstance(term.op, Contract), "an unused row could spoil the gradient")
         reached = Term(Reached(gather.op.extents), [index.arranged(made) for index in indices])
-        x = where(Indexed(reached, g.coupled), x, 0)
+        x = if_else(Indexed(reached, g.coupled), x, 0)
     inner = f.on([*others[:i], x, *others[i:]], [*without(f.result, made), *g.coupled])
     return g.on([inner, *indices]).arranged(f.result)
 
@@ -283,7 +281,7 @@ def _is_linear_in_a_contraction(term: Term, depth: int = 3) -> bool:
 def _require_room(reduction: Term, grows: bool) -> None:
     """Even `numerics="fast"`, which widens nothing, spares float16 a sum that the program lacks."""
     is_widened = setting.current().accurate
-    require(is_widened or not grows or reduction.dtype != torch.half, "the sum may overflow")
+    where(is_widened or not grows or reduction.dtype != torch.half, "the sum may overflow")
 
 
 def _finished(reduction: Term, summed: Indexed, f: Opened) -> Term:
@@ -299,8 +297,8 @@ def _sums_a_batch(reduction: Term, product: Term) -> bool:
     return reduction.op.name == "sum" and all(x.spans(f.coupled) for x in operands)
 
 
-@rule(
-    SUM_OR_MEAN.of(Contract),
+@family.rule(
+    match(reduction=SUM_OR_MEAN.of(product=Contract)),
     law="sum(a @ b, along an axis of a) = sum(a) @ b",
     example=Example(lambda x, w: F.linear(x, w).mean(0), (9, 4), (3, 4)),
     phase="recognise",
@@ -308,7 +306,7 @@ def _sums_a_batch(reduction: Term, product: Term) -> bool:
     is_harmless=_sums_a_batch,
 )
 def sum_of_contraction(reduction: Term, product: Term) -> Term:
-    require(not is_needed(product), "the product is needed anyway")
+    worth(not is_needed(product), "the product is needed anyway")
     _require_room(reduction, reduction.op.name == "mean")
     f = opened(reduction)
     g = f.operands[0].open(product)
@@ -316,25 +314,25 @@ def sum_of_contraction(reduction: Term, product: Term) -> Term:
     return _finished(reduction, contract(a, b, [*f.coupled, *g.coupled]), f)
 
 
-@rule(
-    SUM_OR_MEAN.of(named("add", "sub", "mul", "div")),
+@family.rule(
+    match(reduction=SUM_OR_MEAN.of(term=named("add", "sub", "mul", "div"))),
     law="sum(a + b) = sum(a) + sum(b), and sum(a * s) = sum(a) * s",
     example=Example(lambda x, w, b: F.linear(x, w, b).mean(0), (9, 4), (3, 4), (3,)),
     phase="recognise",
     loses=Loss.CANCELLATION | Loss.RANGE,
 )
 def sum_of_linear(reduction: Term, term: Term) -> Term:
-    require(_is_linear_in_a_contraction(term), "no contraction would get smaller")
-    require(reduction.dtype.is_floating_point, "it may overflow")
+    worth(_is_linear_in_a_contraction(term), "no contraction would get smaller")
+    where(reduction.dtype.is_floating_point, "it may overflow")
     _require_room(reduction, True)
     f = opened(reduction)
     values = _uniform(f.operands[0].open(term))
     summed = [isinstance(x, Indexed) and x.varies_along(f.coupled) for x in values]
     if term.op.name in ("add", "sub"):
-        require(all(isinstance(x, Indexed) and x.dtype for x in values), "an addend is a number")
+        where(all(isinstance(x, Indexed) and x.dtype for x in values), "an addend is a number")
         summed = [True, True]
     else:
-        require(
+        where(
             summed == [True, False] or (summed == [False, True] and term.op.name == "mul"),
             "both factors vary",
         )
@@ -342,8 +340,8 @@ def sum_of_linear(reduction: Term, term: Term) -> Term:
     return _finished(reduction, pointwise(term.op.target, *values, result=term.dtype), f)
 
 
-@rule(
-    SUM_OR_MEAN.of(named("mul")),
+@family.rule(
+    match(reduction=SUM_OR_MEAN.of(product=named("mul"))),
     law="sum(a * b) = a @ b",
     example=Example(lambda a, b: (a[:, None] * b).sum(-1), (9, 4), (3, 4)),
     phase="recognise",
@@ -352,13 +350,13 @@ def sum_of_linear(reduction: Term, term: Term) -> Term:
 def sum_of_product(reduction: Term, product: Term) -> Term:
     f = opened(reduction)
     factors = _uniform(f.operands[0].open(product))
-    require(
+    where(
         all(isinstance(x, Indexed) and x.spans(f.coupled) for x in factors), "a factor is a scale"
     )
-    require(reduction.dtype.is_floating_point and leaves(f.coupled), "it is no float product")
+    where(reduction.dtype.is_floating_point and leaves(f.coupled), "it is no float product")
     _require_room(reduction, reduction.op.name == "mean")
     a, b = factors
-    require(not same_set(a.axes, b.axes), "it is a dot product, which a loop does as well")
+    worth(not same_set(a.axes, b.axes), "it is a dot product, which a loop does as well")
     is_matrix = all(without(x.axes, f.coupled) for x in factors)
-    require(is_matrix or _is_linear_in_a_contraction(product), "a loop does it as well")
+    worth(is_matrix or _is_linear_in_a_contraction(product), "a loop does it as well")
     return _finished(reduction, contract(a, b, f.coupled), f)

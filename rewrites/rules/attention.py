@@ -16,6 +16,7 @@ from eqsat_fx.rewrites.analyses.ranges import ABSORBING, bounds
 from eqsat_fx.rewrites.attention.kernel_calls import kernel_calls
 from eqsat_fx.rewrites.attention.masks import is_training, stored
 from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Dropout, Parts, Scores, Weights
+from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
@@ -29,19 +30,17 @@ from eqsat_fx.rewrites.operators.pointwise import (
     conjunction,
     detach,
     div,
+    if_else,
     mul,
     negation,
     pointwise,
-    where,
 )
 from eqsat_fx.rewrites.operators.reductions import reduce
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.axes import among, leaves, same_set, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, opened, source
-from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("attention", phase="recognise", loses=Loss.NONE)
 feeds_softmax = egglog.relation("feeds_softmax", EClass, egg_fn="feeds_softmax")
 _FLOORS = ("maximum", "clamp_min", "clamp")
 QKV = (2, 5, 4), (2, 6, 4), (2, 6, 4)
@@ -58,10 +57,13 @@ def _feeds_softmax() -> Iterator[Any]:
         yield egglog.rule(*facts, operand(n, i, x)).then(feeds_softmax(x))
 
 
+family = Family("attention", phase="recognise", loses=Loss.NONE, facts=_feeds_softmax)
+
+
 def step(term: Term, partial: Term) -> tuple[Opened, Parts, int, list[Any]]:
     """A pointwise term on a partial attention: itself, the parts, their place, and the others."""
     f = opened(term)
-    require(term.dtype.is_floating_point, "the result is not a float")
+    where(term.dtype.is_floating_point, "the result is not a float")
     x = f.operands[f.position(partial)]
     values = arguments(f)
     place = next(i for i, value in enumerate(values) if value is x)
@@ -79,7 +81,7 @@ def _masked(parts: Parts, dtype: torch.dtype, **changes: Any) -> Parts:
 def _tensor(value: Any, like: Term) -> Indexed:
     is_number = not isinstance(value, Indexed) and number(value) is not None
     value = constant(value, like.dtype, like.device) if is_number else value
-    require(
+    where(
         getattr(value, "dtype", None) and value.term.device == like.device, "the term is symbolic"
     )
     return cast(value, like.dtype)
@@ -91,7 +93,7 @@ def _is_by_a_number(term: Term, scores: Term) -> bool:
 
 
 def _scaled(parts: Parts, factor: float) -> Parts:
-    require(math.isfinite(factor) and factor != 0, "the scale is zero or not finite")
+    where(math.isfinite(factor) and factor != 0, "the scale is zero or not finite")
     recipe = parts.recipe
     change = (
         {"scale": recipe.scale * factor} if recipe.cap is None else {"cap": recipe.cap * factor}
@@ -103,19 +105,18 @@ def _scaled(parts: Parts, factor: float) -> Parts:
     return parts.but(bias=mul(parts.bias, factor), fill=fill, added=added, **change)
 
 
-@rule(
-    Contract.of().given(feeds_softmax),
+@family.rule(
+    match(product=Contract.of().given(feeds_softmax)),
     law="q @ k = scores(q, k)",
     example=Example(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *QKV),
-    facts=_feeds_softmax,
 )
 def start_scores(product: Term) -> Term:
     _, (q, k), result, depth = opened(product)
     return Parts.plain(q, k, depth).as_term(Scores, result, product.dtype).term
 
 
-@rule(
-    named("mul", "div", "neg").using(Scores).given(feeds_softmax),
+@family.rule(
+    match(term=named("mul", "div", "neg").using(scores=Scores).given(feeds_softmax)),
     law="scores(q, k, bias) * t = scores(q * t, k, bias * t)",
     example=Example(lambda q, k, v, t: (q @ k.mT * t / 3).softmax(-1) @ v, *QKV, (2, 1, 1)),
     loses=Loss.HALF_RANGE,
@@ -125,15 +126,15 @@ def scale_scores(term: Term, scores: Term) -> Term:
     f, parts, place, others = step(term, scores)
     factor: Any = others[0] if others else -1
     dividing = term.op.name == "div"
-    require(not dividing or place == 0, "the scores are the divisor")
+    where(not dividing or place == 0, "the scores are the divisor")
     parts = parts.but(bias=cast(parts.bias, term.dtype))
     if (known := number(factor)) is not None:
-        require(known != 0, "the scale is zero")
+        where(known != 0, "the scale is zero")
         return _scores(_scaled(parts, 1 / known if dividing else known), f, term.dtype)
-    require(parts.recipe.cap is None, "a tensor scales capped scores")
+    where(parts.recipe.cap is None, "a tensor scales capped scores")
     axes = factor.axes if isinstance(factor, Indexed) else []
     on_k = among(axes, without(parts.k.axes, parts.q.axes))
-    require(
+    where(
         not (on_k and among(axes, without(parts.q.axes, parts.k.axes))),
         "each score has its own scale",
     )
@@ -146,8 +147,8 @@ def scale_scores(term: Term, scores: Term) -> Term:
     return _scores(parts, f, term.dtype)
 
 
-@rule(
-    named("add", "sub").using(Scores).given(feeds_softmax),
+@family.rule(
+    match(term=named("add", "sub").using(scores=Scores).given(feeds_softmax)),
     law="scores(q, k, bias) + b = scores(q, k, bias + b)",
     example=Example(lambda q, k, v, b: (q @ k.mT + b.detach()).softmax(-1) @ v, *QKV, (5, 6)),
 )
@@ -155,7 +156,7 @@ def bias_scores(term: Term, scores: Term) -> Term:
     f, parts, place, (other,) = step(term, scores)
     shift = source(other.term) if isinstance(other, Indexed) else None
     shift = source(shift.operands[0]) if shift and shift.op.name == "detach" else shift
-    require(not shift or shift.op.name not in ("amax", "max"), "it is the shift of the softmax")
+    worth(not shift or shift.op.name not in ("amax", "max"), "it is the shift of the softmax")
     bias = _tensor(other, term)
     if term.op.name == "sub":
         parts, bias = (parts, mul(bias, -1)) if place == 0 else (_scaled(parts, -1), bias)
@@ -165,8 +166,8 @@ def bias_scores(term: Term, scores: Term) -> Term:
     return _scores(parts.but(added=added or parts.may_be_lifted), f, term.dtype)
 
 
-@rule(
-    named("where").using(Scores).given(feeds_softmax),
+@family.rule(
+    match(term=named("where").using(scores=Scores).given(feeds_softmax)),
     law="where(m, scores(q, k, bias, keep), c) = scores(q, k, where(m, bias, c), keep & m)",
     example=Example(
         lambda q, k, v, m: (q @ k.mT).masked_fill(m > 1, -1e9).softmax(-1) @ v, *QKV, (5, 6)
@@ -174,21 +175,21 @@ def bias_scores(term: Term, scores: Term) -> Term:
 )
 def fill_scores(term: Term, scores: Term) -> Term:
     f, parts, place, (condition, other) = step(term, scores)
-    require(condition.dtype == torch.bool, "the condition is not boolean")
+    where(condition.dtype == torch.bool, "the condition is not boolean")
     fill, bias = _tensor(other, term), cast(parts.bias, term.dtype)
     kept = condition if place == 1 else negation(condition)
     parts = _masked(
         parts,
         term.dtype,
-        bias=where(condition, bias, fill) if place == 1 else where(condition, fill, bias),
+        bias=if_else(condition, bias, fill) if place == 1 else if_else(condition, fill, bias),
         keep=conjunction(parts.keep, kept),
         fill=max(parts.recipe.fill, bounds(fill).high),
     )
     return _scores(parts, f, term.dtype)
 
 
-@rule(
-    named(*_FLOORS).using(Scores).given(feeds_softmax),
+@family.rule(
+    match(term=named(*_FLOORS).using(scores=Scores).given(feeds_softmax)),
     law="max(scores(q, k, bias), c) = scores(q, k, max(bias, c)), if c absorbs any score",
     example=Example(
         lambda q, k, v, b: (q @ k.mT + b).clamp_min(-1e35).softmax(-1) @ v, *QKV, (5, 6)
@@ -197,20 +198,20 @@ def fill_scores(term: Term, scores: Term) -> Term:
 def floor_scores(term: Term, scores: Term) -> Term:
     f, parts, place, (floor, *ceiling) = step(term, scores)
     least = number(floor)
-    require(place == 0 or term.op.name == "maximum", "the scores are the bound")
-    require(least is not None and least <= ABSORBING, "a score may be clamped")
-    require(ceiling in ([], [None]) and not term.op.keywords, "a score may be clamped")
-    require(not is_training(parts), "a clamped score has no gradient")
-    require(scores.dtype == term.dtype, "the floor promotes")
-    require(parts.is_biased, "the floor can only be meant for a product that overflows")
+    where(place == 0 or term.op.name == "maximum", "the scores are the bound")
+    where(least is not None and least <= ABSORBING, "a score may be clamped")
+    where(ceiling in ([], [None]) and not term.op.keywords, "a score may be clamped")
+    where(not is_training(parts), "a clamped score has no gradient")
+    where(scores.dtype == term.dtype, "the floor promotes")
+    where(parts.is_biased, "the floor can only be meant for a product that overflows")
     floor = _tensor(least, term)
     bias = pointwise(torch.ops.aten.maximum.default, parts.bias, floor)
     fill = max(parts.recipe.fill, bounds(floor).high)
     return _scores(parts.but(bias=bias, fill=fill), f, term.dtype)
 
 
-@rule(
-    named("tanh").of(Scores).given(feeds_softmax),
+@family.rule(
+    match(term=named("tanh").of(scores=Scores).given(feeds_softmax)),
     law="tanh(scores(q, k)) = scores(q, k, cap=1)",
     example=Example(
         lambda q, k, v: ((q @ k.mT / 30).tanh() * 30).softmax(-1) @ v, *QKV, device="cuda"
@@ -218,21 +219,19 @@ def floor_scores(term: Term, scores: Term) -> Term:
 )
 def cap_scores(term: Term, scores: Term) -> Term:
     f, parts, _, _ = step(term, scores)
-    require(
-        parts.recipe.cap is None and not (parts.is_biased or parts.is_filled), "a mask is capped"
-    )
+    where(parts.recipe.cap is None and not (parts.is_biased or parts.is_filled), "a mask is capped")
     return _scores(parts.but(cap=1.0), f, term.dtype)
 
 
-@rule(
-    named("cast").of(named("Scores", "Weights")),
+@family.rule(
+    match(term=named("cast").of(partial=named("Scores", "Weights"))),
     law="cast(scores) = scores, and so for weights, in a dtype at least as precise as that of q",
     example=Example(lambda q, k, v: (q @ k.mT).double().softmax(-1).to(v.dtype) @ v, *QKV),
 )
 def cast_stage(term: Term, partial: Term) -> Term:
     f, parts, _, _ = step(term, partial)
     precise = term.dtype == parts.q.dtype or term.dtype.itemsize > parts.q.dtype.itemsize
-    require(precise, "the cast rounds more coarsely than the kernel would")
+    where(precise, "the cast rounds more coarsely than the kernel would")
     if isinstance(partial.op, Weights):
         return parts.as_term(Weights, f.result, term.dtype).term
     if term.dtype.itemsize < partial.dtype.itemsize:
@@ -240,8 +239,8 @@ def cast_stage(term: Term, partial: Term) -> Term:
     return _scores(parts, f, term.dtype)
 
 
-@rule(
-    named("softmax", "safe_softmax").of(Scores),
+@family.rule(
+    match(softmax=named("softmax", "safe_softmax").of(scores=Scores)),
     law="softmax(scores(q, k), along an axis of k alone) = weights(q, k)",
     example=Example(lambda q, k, v: v.mT @ (k @ q.mT).softmax(-2), *QKV),
 )
@@ -249,8 +248,8 @@ def softmax_of_scores(softmax: Term, scores: Term) -> Term:
     _, (x,), result, keys = opened(softmax)
     parts = Parts.of(x.open(scores))
     q, k = (parts.q, parts.k) if parts.k.varies_along(keys) else (parts.k, parts.q)
-    require(leaves(keys), "there is only one key")
-    require(
+    where(leaves(keys), "there is only one key")
+    where(
         k.spans(keys) and not q.varies_along(keys),
         "the softmax is not along an axis of the keys alone",
     )
@@ -259,8 +258,8 @@ def softmax_of_scores(softmax: Term, scores: Term) -> Term:
     return parts.as_term(Weights, result, softmax.dtype).term
 
 
-@rule(
-    Dropout.of(Weights),
+@family.rule(
+    match(dropout=Dropout.of(weights=Weights)),
     law="dropout(weights(q, k), p) = weights(q, k, dropout=p)",
     example=Example(
         lambda q, k, v: torch.dropout((q @ k.mT).softmax(-1), 0.1, True) @ v, *QKV, device="cuda"
@@ -268,13 +267,13 @@ def softmax_of_scores(softmax: Term, scores: Term) -> Term:
 )
 def drop_weights(dropout: Term, weights: Term) -> Term:
     f = opened(weights)
-    require(not weights.op.recipe.dropout, "the weights are dropped twice")
+    where(not weights.op.recipe.dropout, "the weights are dropped twice")
     parts = Parts.of(f).but(dropout=dropout.op.probability, draw=dropout.op.draw)
     return parts.as_term(Weights, f.result, weights.dtype).term
 
 
-@rule(
-    Contract.using(named("mul").using(Weights)),
+@family.rule(
+    match(product=Contract.using(gated=named("mul").using(weights=Weights))),
     law="(weights * t) @ v = (weights @ v) * t or weights @ (t * v), as the axes of t allow",
     example=Example(lambda q, k, v, t: ((q @ k.mT).softmax(-1) * t) @ v, *QKV, (2, 1, 1)),
     loses=Loss.HALF_RANGE,
@@ -284,18 +283,16 @@ def gate_weights(product: Term, gated: Term, weights: Term) -> Term:
     g = f.operands[f.position(gated)].open(gated)
     v, w = f.operands[1 - f.position(gated)], g.operands[g.position(weights)]
     gates = [x for x in arguments(g) if x is not w]
-    require(
-        len(gates) == 1 and {x.dtype for x in g.operands} == {product.dtype}, "the gate promotes"
-    )
+    where(len(gates) == 1 and {x.dtype for x in g.operands} == {product.dtype}, "the gate promotes")
     (gate,) = gates
     if not isinstance(gate, Indexed) or not gate.varies_along(f.coupled):
         return mul(contract(w, v, f.coupled), gate).arranged(f.result)
-    require(v.spans(gate.axes), "each weight has its own gate")
+    where(v.spans(gate.axes), "each weight has its own gate")
     return contract(w, mul(v, gate), f.coupled).arranged(f.result)
 
 
-@rule(
-    Contract.using(named("where").using(Weights)),
+@family.rule(
+    match(product=Contract.using(hidden=named("where").using(weights=Weights))),
     law="where(m, weights, 0) @ v = where(any(m), weights @ (m * v), 0)",
     example=Example(
         lambda q, k, v, m: (q @ k.mT).softmax(-1).masked_fill(m > 1, 0) @ v, *QKV, (5, 1)
@@ -306,34 +303,34 @@ def hide_weights(product: Term, hidden: Term, weights: Term) -> Term:
     condition, *branches = f.operands[f.position(hidden)].open(hidden).operands
     v, first = f.operands[1 - f.position(hidden)], branches[0].term.equals(weights)
     w, zero = branches if first else branches[::-1]
-    require(number(zero) == 0 and w.dtype == product.dtype, "the weights are not zeroed")
-    require(condition.dtype == torch.bool, "the condition is not boolean")
+    where(number(zero) == 0 and w.dtype == product.dtype, "the weights are not zeroed")
+    where(condition.dtype == torch.bool, "the condition is not boolean")
     kept = condition if first else negation(condition)
     shown = kept
     if kept.varies_along(f.coupled):
-        require(v.spans(kept.axes), "each weight has its own mask")
+        where(v.spans(kept.axes), "each weight has its own mask")
         shown, v = reduce("any", kept, among(kept.axes, f.coupled)), mul(v, cast(kept, v.dtype))
     if not (w.term.requires_grad or v.term.requires_grad):
-        return where(shown, contract(w, v, f.coupled), 0).arranged(f.result)
+        return if_else(shown, contract(w, v, f.coupled), 0).arranged(f.result)
     attention = _without_nan_weights(Parts.of(w.open(weights)), v, f, shown)
-    return where(shown, attention, 0).arranged(f.result)
+    return if_else(shown, attention, 0).arranged(f.result)
 
 
 def _without_nan_weights(parts: Parts, v: Indexed, f: Opened, shown: Indexed) -> Indexed:
     """Hiding a row of NaN weights afterwards would still leave NaN in the gradient of v."""
-    require(same_set(f.coupled, parts.keys), "the product does not sum over the softmax's axis")
-    require(v.dtype == parts.q.dtype, "the two products run in different dtypes")
-    q = where(shown, parts.q, 0) if parts.q.spans(shown.axes) else parts.q
+    where(same_set(f.coupled, parts.keys), "the product does not sum over the softmax's axis")
+    where(v.dtype == parts.q.dtype, "the two products run in different dtypes")
+    q = if_else(shown, parts.q, 0) if parts.q.spans(shown.axes) else parts.q
     parts = parts.but(q=q, rest=[v])
     if parts.recipe.dead_rows != "nan" or bounds(parts.bias).low > -math.inf:
         return parts.as_term(Attention, f.result, v.dtype)
     peak = reduce("amax", parts.bias, among(parts.bias.axes, parts.keys))
-    poison = where(compare("eq", peak, -math.inf), constant(math.nan, v.dtype, v.term.device), 0)
+    poison = if_else(compare("eq", peak, -math.inf), constant(math.nan, v.dtype, v.term.device), 0)
     return add(parts.but(dead_rows="zero").as_term(Attention, f.result, v.dtype), poison)
 
 
-@rule(
-    Contract.using(Weights),
+@family.rule(
+    match(product=Contract.using(weights=Weights)),
     law="weights(q, k) @ v = attention(q, k, v), if the product sums over the keys",
     example=Example(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *QKV),
 )
@@ -341,15 +338,15 @@ def attend(product: Term, weights: Term) -> Term:
     f = opened(product)
     i = f.position(weights)
     parts, v = Parts.of(f.operands[i].open(weights)), f.operands[1 - i]
-    require(
+    where(
         same_set(f.coupled, parts.keys), "the second product does not sum over the softmax's axis"
     )
-    require(v.dtype == parts.q.dtype, "the two products run in different dtypes")
+    where(v.dtype == parts.q.dtype, "the two products run in different dtypes")
     return parts.but(rest=[v]).as_term(Attention, f.result, product.dtype).term
 
 
-@rule(
-    Attention,
+@family.rule(
+    match(attention=Attention),
     law="attention(q, k, v) = scaled_dot_product_attention(q, k, v, mask, is_causal)",
     example=Example(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *QKV),
     phase="kernels",
@@ -359,8 +356,8 @@ def fuse_attention(attention: Term) -> Equalities:
     return [(attention, call.result().arranged(f.result)) for call in kernel_calls(Parts.of(f))]
 
 
-@rule(
-    Attention,
+@family.rule(
+    match(attention=Attention),
     law="attention(q, k, v, learned bias) = the fused forward, with a backward in blocks",
     example=Example(lambda q, k, v, b: (q @ k.mT + b).softmax(-1) @ v, *QKV, (5, 6)),
     phase="kernels",
@@ -368,13 +365,13 @@ def fuse_attention(attention: Term) -> Equalities:
 def fuse_learned_bias(attention: Term) -> Equalities:
     f = opened(attention)
     parts = Parts.of(f)
-    require(
+    worth(
         attention.device.type == "cpu" and parts.bias.term.requires_grad,
         "the kernel's own backward serves",
     )
-    require(not setting.current().portable, "the CPU kernel gives a bias no gradient")
-    require(parts.recipe.dead_rows == "nan", "a row of -inf must give 0")
-    require(
+    where(not setting.current().portable, "the CPU kernel gives a bias no gradient")
+    where(parts.recipe.dead_rows == "nan", "a row of -inf must give 0")
+    where(
         parts.bias.dtype == parts.q.dtype and parts.q.dtype.itemsize >= 4, "the scores are rounded"
     )
     parts = parts.but(bias=stored(parts.bias, parts))

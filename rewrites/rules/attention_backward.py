@@ -12,113 +12,82 @@ share one kernel, so extraction switches them together or not at all.
 import math
 from collections.abc import Iterator, Sequence
 
+import torch
+from torch import Tensor
+
 from eqsat_fx.rewrites.attention.kernel_calls import kernel_calls
 from eqsat_fx.rewrites.attention.partial import Parts, ScoresGradient, Weights
+from eqsat_fx.rewrites.conditions import where
+from eqsat_fx.rewrites.laws.equations import rule
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.pointwise import mul
-from eqsat_fx.rewrites.operators.reductions import SoftmaxGradient, softmax_gradient
-from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.operators.reductions import SoftmaxGradient
 from eqsat_fx.rewrites.rules.attention import QKV, step
 from eqsat_fx.rewrites.terms.axes import Axes, are_distinct, same_set, unify, union, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
-from eqsat_fx.rewrites.terms.patterns import Same, named
+from eqsat_fx.rewrites.terms.patterns import Same, match, named
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("attention", phase="recognise", loses=Loss.NONE)
+family = Family("attention", phase="recognise", loses=Loss.NONE, keeps_gradients=False)
 EXAMPLE = Example(
     lambda q, k, v, m: (q @ k.mT / 3).masked_fill(m > 1, -1e9).softmax(-1) @ v,
     *QKV,
     (5, 6),
     graph="joint",
 )
-SUM, MUL = named("sum"), named("mul")
 
 
 def _identify(xs: Sequence[Indexed], ys: Sequence[Indexed], *contexts: Axes) -> None:
     """Requires that two lists hold the same values, and lines up their axes."""
-    require(all(x.term.equals(y.term) for x, y in zip(xs, ys, strict=True)), "the operands differ")
+    where(all(x.term.equals(y.term) for x, y in zip(xs, ys, strict=True)), "the operands differ")
     for x, y in zip(xs, ys, strict=True):
         unify(x.axes, y.axes)
-    require(all(map(are_distinct, contexts)), "the operands are read along other axes")
+    where(all(map(are_distinct, contexts)), "the operands are read along other axes")
 
 
-def _written_out(result: Axes, spread: Indexed, weights: Indexed, z: Indexed, total: Term) -> Term:
-    """From `spread - weights * z`, where `z` is `total`."""
-    _, (summed,), _, keys = z.open(total)
-    _identify([spread], [summed], result)
-    product = spread.term.definition
-    require(product.op.name == "mul" and len(product.operands) == 2, "the summand is no product")
-    a, b = spread.open(product).operands
-    require(weights.equals(a) or weights.equals(b), "the weights differ")
-    require(a.dtype == b.dtype == z.dtype, "the product promotes")
-    return softmax_gradient(b if weights.equals(a) else a, weights, keys).arranged(result)
+@rule(lambda g, p: -p * (g * p).sum(-1, True) + g * p, family=family)
+def softmax_gradient_fused(g: Tensor, p: Tensor) -> Tensor:
+    return torch.ops.aten._softmax_backward_data(g, p, -1, p.dtype)
 
 
-@rule(
-    named("add").of(MUL.of(named("neg").of(Weights), SUM), MUL),
-    law="-p * sum(g * p) + g * p = softmax_gradient(g, p)",
-    example=Example(EXAMPLE.function, *EXAMPLE.shapes, graph="decomposed joint"),
-    keeps_gradients=False,
-)
-def softmax_gradient_fused(
-    term: Term, product: Term, negated: Term, _: Term, total: Term, __: Term
-) -> Term:
-    _f, (scaled, spread), result, _over = opened(term)
-    minus, z = scaled.open(product).operands
-    return _written_out(result, spread, minus.open(negated).operands[0], z, total)
-
-
-@rule(
-    named("sub").of(MUL, MUL.of(Weights, SUM)),
-    law="g * p - p * sum(g * p) = softmax_gradient(g, p)",
-    example=Example(
-        lambda q, k, g: (p := (q @ k.mT).softmax(-1)) * g - p * (p * g).sum(-1, True),
-        *QKV[:2],
-        (2, 5, 6),
-    ),
-    keeps_gradients=False,
-)
-def softmax_gradient_written_out(term: Term, _: Term, product: Term, __: Term, total: Term) -> Term:
-    _f, (spread, scaled), result, _over = opened(term)
-    weights, z = scaled.open(product).operands
-    return _written_out(result, spread, weights, z, total)
+@rule(lambda g, p: g * p - p * (g * p).sum(-1, True), family=family)
+def softmax_gradient_written_out(g: Tensor, p: Tensor) -> Tensor:
+    return torch.ops.aten._softmax_backward_data(g, p, -1, p.dtype)
 
 
 def _start(gradient: Term, casts: Sequence[Term], product: Term, weights: Term) -> Term:
     _, (dp, p), result, keys = opened(gradient)
     parts = Parts.of(p.open(weights))
     for cast in casts:
-        require(cast.dtype.itemsize > product.dtype.itemsize, "the gradient is rounded")
+        where(cast.dtype.itemsize > product.dtype.itemsize, "the gradient is rounded")
         (dp,) = dp.open(cast).operands
     a, b = dp.open(product).operands
     v, incoming = (a, b) if a.varies_along(keys) else (b, a)
-    require(same_set(keys, parts.keys) and not incoming.varies_along(keys), "it is not dO @ v")
-    require(v.spans(keys) and v.dtype == parts.q.dtype, "the values do not fit the kernel")
+    where(same_set(keys, parts.keys) and not incoming.varies_along(keys), "it is not dO @ v")
+    where(v.spans(keys) and v.dtype == parts.q.dtype, "the values do not fit the kernel")
     summed = without(v.axes, result)
-    require(same_set(summed, without(incoming.axes, result)), "it is not dO @ v")
+    where(same_set(summed, without(incoming.axes, result)), "it is not dO @ v")
     return parts.but(rest=[v, incoming]).as_term(ScoresGradient, result, gradient.dtype).term
 
 
-@rule(
-    SoftmaxGradient.of(Contract, Weights),
+@family.rule(
+    match(gradient=SoftmaxGradient.of(product=Contract, weights=Weights)),
     law="softmax_gradient(dO @ v, weights(q, k)) = dscores(q, k, v, dO)",
     example=EXAMPLE,
-    keeps_gradients=False,
 )
 def start_scores_gradient(gradient: Term, product: Term, weights: Term) -> Term:
     return _start(gradient, [], product, weights)
 
 
-@rule(
-    SoftmaxGradient.of(named("cast").of(Contract), Weights),
+@family.rule(
+    match(gradient=SoftmaxGradient.of(cast=named("cast").of(product=Contract), weights=Weights)),
     law="softmax_gradient(widen(dO @ v), weights(q, k)) = dscores(q, k, v, dO)",
     example=Example(
         lambda q, k, v: (q @ k.mT).double().softmax(-1).to(v.dtype) @ v, *QKV, graph="joint"
     ),
-    keeps_gradients=False,
 )
 def start_upcast_scores_gradient(gradient: Term, cast: Term, product: Term, weights: Term) -> Term:
     return _start(gradient, [cast], product, weights)
@@ -136,29 +105,26 @@ def _conjuncts(x: Indexed, wanted: bool = True) -> Iterator[tuple[Indexed, bool]
         yield x, wanted
 
 
-@rule(
-    named("mul", "div", "cast", "where").using(ScoresGradient),
+@family.rule(
+    match(term=named("mul", "div", "cast", "where").using(partial=ScoresGradient)),
     law="dscores * c, cast(dscores) and where(keep, dscores, 0) are dscores",
     example=EXAMPLE,
-    keeps_gradients=False,
 )
 def follow_scores_gradient(term: Term, partial: Term) -> Term:
     f, parts, place, others = step(term, partial)
     factor, unmasked = partial.op.factor, partial.op.unmasked
-    require(term.numel == partial.numel, "the gradient is broadcast")
-    require(
-        term.dtype == parts.q.dtype or term.dtype.itemsize > parts.q.dtype.itemsize, "it rounds"
-    )
+    where(term.numel == partial.numel, "the gradient is broadcast")
+    where(term.dtype == parts.q.dtype or term.dtype.itemsize > parts.q.dtype.itemsize, "it rounds")
     if term.op.name == "where":
-        require(number(others[1]) == 0, "the gradient is not zeroed")
+        where(number(others[1]) == 0, "the gradient is not zeroed")
         masks = list(_conjuncts(parts.keep))
         for x, truth in _conjuncts(others[0], place == 1):
             found = {i for i, (y, wanted) in enumerate(masks) if y.equals(x) and wanted == truth}
-            require(found, "the mask is not the forward's")
+            where(found, "the mask is not the forward's")
             unmasked |= found
     elif others:
         scale = number(others[0])
-        require(scale and (place == 0 or term.op.name == "mul"), "the scale is not a known number")
+        where(scale and (place == 0 or term.op.name == "mul"), "the scale is not a known number")
         factor = factor * scale if term.op.name == "mul" else factor / scale
     return parts.as_term(
         ScoresGradient, f.result, term.dtype, factor=factor, unmasked=unmasked
@@ -171,11 +137,10 @@ def _queries(parts: Parts) -> Axes:
     )
 
 
-@rule(
-    Contract.using(ScoresGradient),
+@family.rule(
+    match(product=Contract.using(partial=ScoresGradient)),
     law="dscores @ k and dscores @ q are the kernel's gradients of q and k",
     example=EXAMPLE,
-    keeps_gradients=False,
     phase="kernels",
 )
 def fuse_score_gradients(product: Term, partial: Term) -> Equalities:
@@ -183,39 +148,38 @@ def fuse_score_gradients(product: Term, partial: Term) -> Equalities:
     i = f.position(partial)
     parts, other = Parts.of(f.operands[i].open(partial)), f.operands[1 - i]
     zeroed = len(partial.op.unmasked) == len(list(_conjuncts(parts.keep)))
-    require(zeroed or parts.recipe.fill == -math.inf, "filled scores would get a gradient")
+    where(zeroed or parts.recipe.fill == -math.inf, "filled scores would get a gradient")
     of_q = same_set(f.coupled, parts.keys)
     _identify([parts.k if of_q else parts.q], [other], [*f.result, *f.coupled], f.operands[i].axes)
-    require(
-        of_q or same_set(f.coupled, _queries(parts)), "the product does not sum over all queries"
-    )
+    where(of_q or same_set(f.coupled, _queries(parts)), "the product does not sum over all queries")
     for call in kernel_calls(parts):
         gradient = call.gradients(parts.rest[1])[0 if of_q else 1]
-        require(same_set(gradient.axes, f.result), "the gradient has other axes")
+        where(same_set(gradient.axes, f.result), "the gradient has other axes")
         yield product, mul(gradient, partial.op.factor / parts.recipe.scale).arranged(f.result)
 
 
 _INCOMING = Same()
 
 
-@rule(
-    Contract.using(Weights, _INCOMING),
-    ScoresGradient.of(..., ..., ..., ..., ..., _INCOMING),
+@family.rule(
+    match(
+        product=Contract.using(_INCOMING, weights=Weights),
+        partial=ScoresGradient.of(..., ..., ..., ..., ..., _INCOMING),
+    ),
     law="weights @ dO is the kernel's gradient of v",
     example=EXAMPLE,
-    keeps_gradients=False,
     phase="kernels",
 )
 def fuse_value_gradient(product: Term, weights: Term, partial: Term) -> Equalities:
     f, g = opened(product), opened(partial)
     i, parts = f.position(weights), Parts.of(g)
     forward = Parts.of(f.operands[i].open(weights))
-    require(forward.recipe == parts.recipe, "the weights differ")
+    where(forward.recipe == parts.recipe, "the weights differ")
     given, expected = [*forward.operands, f.operands[1 - i]], [*parts.operands[:4], parts.rest[1]]
     _identify(given, expected, [*f.result, *f.coupled], g.result)
-    require(same_set(forward.keys, parts.keys), "the weights differ")
-    require(same_set(f.coupled, _queries(parts)), "the product does not sum over all queries")
+    where(same_set(forward.keys, parts.keys), "the weights differ")
+    where(same_set(f.coupled, _queries(parts)), "the product does not sum over all queries")
     for call in kernel_calls(parts):
         gradient = call.gradients(parts.rest[1])[2]
-        require(same_set(gradient.axes, f.result), "the gradient has other axes")
+        where(same_set(gradient.axes, f.result), "the gradient has other axes")
         yield product, gradient.arranged(f.result)

@@ -9,32 +9,33 @@ import torch.nn.functional as F
 
 from eqsat_fx.rewrites.analyses.batching import likeness, likeness_but_for_width, stacked, widened
 from eqsat_fx.rewrites.analyses.demand import gradient_status
+from eqsat_fx.rewrites.conditions import Refusal, bounded, where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
-from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, by_root
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, Match
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
 from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat, sliced
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.axes import Axis, among, around, extent, fresh, leaves, unify, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, Structured, View, opened
+from eqsat_fx.rewrites.terms.patterns import match
 from eqsat_fx.rewrites.terms.sizes import Size, hint, normal, quotient
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("batch", phase="siblings", loses=Loss.NONE)
-Matches = Sequence[tuple[Term, ...]]
-CONCATENATED = "batched with its neighbours in a concat"
+family = Family("batch", phase="siblings", loses=Loss.NONE, batches=True)
+CONCATENATED = "batched with many neighbours in a concat"
+MANY = 8
 SMALL = 1 << 24
 """Above this many FLOPs on a CPU, a contraction has no launch cost worth sharing."""
 
 
-@rule(
-    Concat.using(Structured),
+@family.rule(
+    match(whole=Concat.using(member=Structured)),
     law="cat(f(x1), ..., f(xn)) = f(cat(x1, ..., xn)), for any run of neighbours",
     example=Example(lambda x: torch.cat([t.tanh() for t in x.split([2, 3, 1], 1)], 1), (4, 6)),
-    together=by_root,
+    together=lambda whole: whole.number,
     phase="batch",
 )
-def batch_concatenated(matches: Matches) -> Equalities:
-    whole = matches[0][0]
+def batch_concatenated(matches: Sequence[Match]) -> Equalities:
+    whole = matches[0].whole
     pieces, rows = whole.operands, whole.op.rows
     found: list[tuple[int, int]] = []
     ways: list[tuple[Callable[[Term], Hashable], Callable[[list[Term], Size], Equalities]]]
@@ -42,13 +43,13 @@ def batch_concatenated(matches: Matches) -> Equalities:
     if len({x.numel for x in pieces}) > 1:
         ways.append((lambda term: likeness_but_for_width(term, rows), _widened_at))
     for key, build in ways:
-        for start, run in _runs(pieces, [member for _, member in matches], key):
+        for start, run in _runs(pieces, [x.member for x in matches], key):
             try:
                 yield from build(run, rows)
             except Refusal:
                 continue
             found.append((start, start + len(run)))
-            for member in run:
+            for member in run if len(run) > MANY else ():
                 member.marks += (CONCATENATED,)
     regrouped, done = [], 0
     for start, stop in sorted(found, key=lambda span: (span[0], -span[1])):
@@ -63,7 +64,7 @@ def _as_written(terms: Iterable[Term]) -> list[Term]:
 
 
 def _one_of_each(terms: Iterable[Term]) -> list[Term]:
-    """Those that no concat has batched already: a second way only burdens extraction."""
+    """Those that no long concat has batched already: a second way only burdens extraction."""
     return list({t.eclass: t for t in _as_written(terms) if CONCATENATED not in t.marks}.values())
 
 
@@ -105,17 +106,17 @@ def _unstacked(members: Sequence[Term]) -> Equalities:
         yield member, columns(whole, 1, i * member.numel, (i + 1) * member.numel)
 
 
-@rule(
-    Structured.using(Slice),
+@family.rule(
+    match(term=Structured.using(part=Slice)),
     law="f(x[i]) = f(x)[i], for all the pieces i of a split at once",
     example=Example(lambda x: sum(F.layer_norm(t, (2,)) for t in x.split(2, 1)), (4, 6)),
     together=lambda term, part: (part.operands[0], part.op.rows, likeness(term), term.facts.depth),
 )
-def batch_split(matches: Matches) -> Equalities:
-    require(not isinstance(matches[0][0].op, Slice | Concat | View), "it only moves data")
-    in_order = sorted(matches, key=lambda match: hint(match[1].op.start))
-    members = _one_of_each(term for term, _ in in_order)
-    require(len(members) > 1 and len({part.op for _, part in matches}) > 1, "it has no sibling")
+def batch_split(matches: Sequence[Match]) -> Equalities:
+    bounded(not isinstance(matches[0].term.op, Slice | Concat | View), "it only moves data")
+    in_order = sorted(matches, key=lambda x: hint(x.part.op.start))
+    members = _one_of_each(x.term for x in in_order)
+    bounded(len(members) > 1 and len({x.part.op for x in matches}) > 1, "it has no sibling")
     return _unstacked(members)
 
 
@@ -140,7 +141,7 @@ def _merged(members: Sequence[Term], shared: Term) -> Equalities:
         others.append(f.operands[1 - i])
         owns.append(without(others[-1].axes, f.coupled))
         results.append(f.result)
-    require(not any(x.varies_along(own) for own in owns), "they are batched products")
+    where(not any(x.varies_along(own) for own in owns), "they are batched products")
     starts = [normal(start) for start in accumulate(map(extent, owns), initial=0)]
     whole, over = Axis(starts[-1]), among(others[0].axes, over)
     weights = concat([w.arranged([*own, *over]) for w, own in zip(others, owns, strict=True)], 1)
@@ -149,15 +150,15 @@ def _merged(members: Sequence[Term], shared: Term) -> Equalities:
         yield member, sliced(product, leaves([whole]), start, own).arranged(result)
 
 
-@rule(
-    Contract,
+@family.rule(
+    match(product=Contract),
     law="x @ w1, ..., x @ wn are slices of x @ cat(w1, ..., wn)",
     example=Example(lambda x, a, b: (x @ a).sin().sum() * (x @ b).cos(), (3, 4), (4, 5), (4, 2)),
-    together=lambda term: (term.facts.depth, term.facts.backward),
+    together=lambda product: (product.facts.depth, product.facts.backward),
 )
-def merge_siblings(matches: Matches) -> Equalities:
+def merge_siblings(matches: Sequence[Match]) -> Equalities:
     families: dict[Hashable, dict[Term, Term]] = defaultdict(dict)
-    for term in _one_of_each(term for (term,) in matches):
+    for term in _one_of_each(x.product for x in matches):
         for position in (0, 1):
             families[_sharing(term, position)].setdefault(term.eclass, term)
     for key, siblings in families.items():
@@ -168,16 +169,16 @@ def merge_siblings(matches: Matches) -> Equalities:
                 continue
 
 
-@rule(
-    Contract,
+@family.rule(
+    match(product=Contract),
     law="x1 @ w1, ..., xn @ wn are slices of stack(x1, ..., xn) @ stack(w1, ..., wn)",
     example=Example(lambda x, y, a, b: (x @ a) * (y @ b), (3, 4), (3, 4), (4, 5), (4, 5)),
-    together=lambda term: (likeness(term), term.facts.depth),
+    together=lambda product: (likeness(product), product.facts.depth),
 )
-def batch_contractions(matches: Matches) -> Equalities:
-    members = _one_of_each(term for (term,) in matches)
-    require(len(members) > 1, "no other contraction has its shape")
+def batch_contractions(matches: Sequence[Match]) -> Equalities:
+    members = _one_of_each(x.product for x in matches)
+    bounded(len(members) > 1, "no other contraction has its shape")
     limit = SMALL if members[0].device.type == "cpu" else SMALL << 8
-    require(flops(*opened(members[0]).operands) <= limit, "each fills the device by itself")
-    require(all(len({m.operands[i] for m in members}) > 1 for i in (0, 1)), "they share an operand")
+    worth(flops(*opened(members[0]).operands) <= limit, "each fills the device by itself")
+    worth(all(len({m.operands[i] for m in members}) > 1 for i in (0, 1)), "they share an operand")
     return _unstacked(members)

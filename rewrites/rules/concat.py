@@ -7,47 +7,37 @@ from itertools import accumulate
 
 import torch
 
-from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, by_root
+from eqsat_fx.rewrites.analyses.demand import piece_of
+from eqsat_fx.rewrites.conditions import bounded, where, worth
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, Match
 from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.axes import among, fresh
 from eqsat_fx.rewrites.terms.indexed import Indexed, View, opened
+from eqsat_fx.rewrites.terms.patterns import match
 from eqsat_fx.rewrites.terms.sizes import Size, at_most, hint, normal, quotient
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("concat", phase="normalise", exact=True)
-Matches = Sequence[tuple[Term, ...]]
+family = Family("concat", phase="normalise", exact=True)
 FEW = 8
 """So many pieces may be listed again for each link of a chain, or for each slice of a concat."""
 _TAKEN_IN = "a long concat lists its pieces"
 _DEPTHS = [f"a slice that has passed {n} concats" for n in (1, 2, 3)]
 
 
-def mark_pieces(terms: Iterable[Term]) -> None:
-    """Tells the links of a chain of concats from its end."""
-    for term in (term for term in terms if isinstance(term.op, Concat)):
-        for x in term.operands:
-            x.marks += tuple({_piece_of(term)}.difference(x.marks))
-
-
-def _piece_of(whole: Term) -> str:
-    return f"a piece of a concat of {whole.op.rows} rows"
-
-
-@rule(
-    Slice.of(Slice),
+@family.rule(
+    match(outer=Slice.of(inner=Slice)),
     law="x[a:b][c:d] = x[a+c:a+d]",
     example=Example(lambda x: x[:, 1:7].split(2, 1)[1].sin(), (3, 8)),
 )
 def slice_of_slice(outer: Term, inner: Term) -> Term:
-    require(outer.op.rows == inner.op.rows, "the slices cut different axes")
-    require(inner.definition is inner, "the inner slice is not the program's own")
+    where(outer.op.rows == inner.op.rows, "the slices cut different axes")
+    bounded(inner.definition is inner, "the inner slice is not the program's own")
     start = inner.op.start
     return columns(inner.operands[0], outer.op.rows, start + outer.op.start, start + outer.op.stop)
 
 
-@rule(
-    Slice.of(View),
+@family.rule(
+    match(part=Slice.of(view=View)),
     law="view(x)[a:b] = view(x[a:b])",
     example=Example(
         lambda x: sum(t.sin() * i for i, t in enumerate(x.permute(1, 2, 0), 2)), (3, 2, 4)
@@ -55,27 +45,27 @@ def slice_of_slice(outer: Term, inner: Term) -> Term:
     defines=True,
 )
 def slice_of_view(part: Term, view: Term) -> Term:
-    require(view.definition is view and not part.is_batched, "the view is not the program's own")
+    bounded(view.definition is view and not part.is_batched, "the view is not the program's own")
     f = opened(part)
     (x,) = f.operands[0].open(view).operands
-    require(x.spans(among(f.coupled, f.operands[0].axes)), "the view makes the sliced axis")
+    where(x.spans(among(f.coupled, f.operands[0].axes)), "the view makes the sliced axis")
     return f.on([x]).arranged(f.result)
 
 
-@rule(
-    Slice.of(Concat),
+@family.rule(
+    match(part=Slice.of(whole=Concat)),
     law="cat(x, y, z)[a:b] = cat(the parts of x, y and z between a and b)",
     example=Example(lambda x, y: torch.cat([x, y], 1).split([2, 3], 1)[1].sin(), (3, 2), (3, 3)),
-    together=lambda part, whole: whole.number,
+    together=lambda whole: whole.number,
 )
-def slice_of_concat(matches: Matches) -> Equalities:
-    whole = matches[0][1]
+def slice_of_concat(matches: Sequence[Match]) -> Equalities:
+    whole = matches[0].whole
     pieces, rows = whole.operands, whole.op.rows
     edges = [normal(edge) for edge in accumulate(whole.op.widths(pieces), initial=0)]
     hints = [hint(edge) for edge in edges]
     # Slices that overlap, such as all the prefixes, would list the square of the pieces' number.
     spare = 4 * len(pieces)
-    for part in (part for part, _ in matches if part.op.rows == rows):
+    for part in (x.part for x in matches if x.part.op.rows == rows):
         start, stop = part.op.start, part.op.stop
         first, last = bisect_right(hints, hint(start)) - 1, bisect_left(hints, hint(stop))
         proofs = (edges[first], start), (start + 1, edges[first + 1]), (edges[last - 1] + 1, stop)
@@ -94,22 +84,22 @@ def slice_of_concat(matches: Matches) -> Equalities:
             yield part, concat(cut, rows)
 
 
-@rule(
-    Concat.using(Concat),
+@family.rule(
+    match(whole=Concat.using(Concat)),
     law="cat(x, cat(y, z)) = cat(x, y, z)",
     example=Example(lambda x, y: torch.cat([x, torch.cat([y, x])]), (3, 2), (4, 2)),
-    together=by_root,
+    together=lambda whole: whole.number,
 )
-def concat_of_concat(matches: Matches) -> Term:
-    whole = matches[0][0]
-    require(whole.definition is whole, "it is itself a regrouping")
+def concat_of_concat(matches: Sequence[Match]) -> Term:
+    whole = matches[0].whole
+    bounded(whole.definition is whole, "it is itself a regrouping")
     pieces: list[Term] = []
     pending = whole.operands[::-1]
     # Flattening every link of a chain would list a number of pieces that grows with its square.
-    is_link = _piece_of(whole) in whole.eclass.marks
+    is_link = piece_of(whole) in whole.eclass.marks
     while pending and len(pieces) + len(pending) <= 4096:
         is_long = len(pieces) + len(pending) > FEW
-        require(not (is_link and is_long), "a later concat takes it in")
+        bounded(not (is_link and is_long), "a later concat takes it in")
         piece = pending.pop()
         if piece.definition.op == whole.op and not (is_long and _TAKEN_IN in piece.marks):
             pending += piece.definition.operands[::-1]
@@ -119,16 +109,16 @@ def concat_of_concat(matches: Matches) -> Term:
     return concat(pieces + pending[::-1], whole.op.rows)
 
 
-@rule(
-    Concat.using(Slice),
+@family.rule(
+    match(whole=Concat.using(part=Slice)),
     law="cat(x[a:b], x[b:c]) = x[a:c], and along another axis a view of it",
     example=Example(lambda x, y: torch.stack([y, *x.unbind(1)[1:]]).sin(), (3, 4), (3,)),
-    together=by_root,
+    together=lambda whole: whole.number,
 )
-def join_slices(matches: Matches) -> Term:
-    whole = matches[0][0]
+def join_slices(matches: Sequence[Match]) -> Term:
+    whole = matches[0].whole
     slices: dict[Term, list[Term]] = defaultdict(list)
-    for _, part in matches:
+    for part in (x.part for x in matches):
         slices[part.eclass].append(part)
     rows, pieces, joined = whole.op.rows, whole.operands, []
     i = 0
@@ -138,7 +128,7 @@ def join_slices(matches: Matches) -> Term:
         run = max(runs, key=len, default=[])
         joined.append(_joined(run, rows) if len(run) > 1 else pieces[i])
         i += max(len(run), 1)
-    require(len(joined) < len(pieces), "no two neighbours are adjacent slices of one value")
+    worth(len(joined) < len(pieces), "no two neighbours are adjacent slices of one value")
     return concat(joined, rows)
 
 

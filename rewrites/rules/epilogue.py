@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from eqsat_fx.kernels.triton import autotune
 from eqsat_fx.rewrites.analyses.chains import Chain, readers_of
 from eqsat_fx.rewrites.attention.partial import Scores
+from eqsat_fx.rewrites.conditions import Refusal, where, worth
 from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
 from eqsat_fx.rewrites.laws.losses import Loss
-from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, Match
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, plan
 from eqsat_fx.rewrites.operators.epilogue import (
@@ -24,31 +25,30 @@ from eqsat_fx.rewrites.operators.epilogue import (
     matmul_epilogue,
 )
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.axes import among, leaves
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
-from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("epilogue", phase="kernels", loses=Loss.NONE)
+family = Family("epilogue", phase="kernels", loses=Loss.NONE)
 in_chain = egglog.relation("in_chain", EClass, egg_fn="in_chain")
 near_chain = egglog.relation("near_chain", EClass, egg_fn="near_chain")
 GATED = Example(lambda x, a, b: F.silu(x @ a) * (x @ b), (5, 3), (3, 4), (3, 4), device="cuda")
 
 
 def _bias_beside(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Any]:
-    require(not has_kernel(product), "the whole epilogue is weighed instead")
+    worth(not has_kernel(product), "the whole epilogue is weighed instead")
     parts = getattr(addition.eclass.op, "parts", ())
-    require(not any(part.op.library for part in parts), "the program makes this call itself")
+    worth(not any(part.op.library for part in parts), "the program makes this call itself")
     return summands(addition, summand, product)
 
 
 def summands(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Any]:
     """The operand of `addition` that is `summand`, the other one, and the axes of their sum."""
     _, operands, result, _ = f = opened(addition)
-    require(len(operands) == 2 and addition.numel == product.numel, "the sum has another shape")
+    where(len(operands) == 2 and addition.numel == product.numel, "the sum has another shape")
     kinds = {(x.dtype, x.device) for x in (addition, product, *addition.operands)}
-    require(len(kinds) == 1, "the sum promotes")
+    where(len(kinds) == 1, "the sum promotes")
     return operands[f.position(summand)], operands[1 - f.position(summand)], result
 
 
@@ -56,45 +56,45 @@ def _with_bias(y: Indexed, product: Term, bias: Indexed, scale: float) -> Indexe
     _, (x, w), _, over = y.open(product)
     groups = plan(x.axes, w.axes, over)
     for group in groups[:3]:
-        require(among(group, bias.axes) in ([], leaves(group)), "the bias needs a copy")
+        where(among(group, bias.axes) in ([], leaves(group)), "the bias needs a copy")
     return add_matmul(groups, x, w, bias, scale)
 
 
-@rule(
-    named("add").using(Contract),
+@family.rule(
+    match(addition=named("add").using(product=Contract)),
     law="x @ w + b = addmm(b, x, w)",
     example=Example(lambda x, w, b: x @ w + b, (5, 3), (3, 4), (4,)),
-    is_minor=True,
+    prominence=-1,
 )
 def add_in_matmul(addition: Term, product: Term) -> Term:
     y, bias, result = _bias_beside(addition, product, product)
     return _with_bias(y, product, bias, 1).arranged(result)
 
 
-@rule(
-    named("add").using(named("mul").using(Contract)),
+@family.rule(
+    match(addition=named("add").using(scaling=named("mul").using(product=Contract))),
     law="(x @ w) * s + b = addmm(b, x, w, alpha=s)",
     example=Example(lambda x, w, b: x @ w * 0.3 + b, (2, 5, 3), (2, 3, 4), (4,)),
-    is_minor=True,
+    prominence=-1,
 )
 def scale_in_matmul(addition: Term, scaling: Term, product: Term) -> Term:
     scaled, bias, result = _bias_beside(addition, scaling, product)
     y, factor = arguments(scaled.open(scaling))
     scale = number(factor) or 0
-    require(1e-30 < abs(scale) < 1e30, "the scale is a tensor, zero or extreme")
+    where(1e-30 < abs(scale) < 1e30, "the scale is a tensor, zero or extreme")
     return _with_bias(y, product, bias, float(scale)).arranged(result)
 
 
-@rule(
-    Pointwise.using(Contract),
+@family.rule(
+    match(reader=Pointwise.using(product=Contract)),
     law="x @ w = accumulator(x, w), where a Triton kernel can run",
     example=GATED,
 )
 def start_epilogue(reader: Term, product: Term) -> Equalities:
-    require(has_kernel(product), "no kernel of ours can run here")
+    where(has_kernel(product), "no kernel of ours can run here")
     _, (x, w), _, over = opened(product)
     groups = plan(x.axes, w.axes, over)
-    require(groups.m and groups.n, "an operand is a vector")
+    where(groups.m and groups.n, "an operand is a vector")
     yield product, Term(Accumulator(product.op), product.operands)
 
 
@@ -112,11 +112,11 @@ def _near_chain() -> Iterator[Any]:
 def _fused(chain: Chain) -> Equalities:
     epilogue, extras, storable = chain.epilogue()
     count = len(chain.products)
-    require(sum(x.startswith("p") for x in epilogue.operands) == count, "a product is not read")
+    where(sum(x.startswith("p") for x in epilogue.operands) == count, "a product is not read")
     operands = [chain.x, *chain.weights, *extras]
     kernel, stored = matmul_epilogue(chain.plan, operands, count, epilogue, list(storable))
     if not autotune.pays(kernel.op.problem(kernel)):
-        require(epilogue.is_bias and extras[0].dtype == chain.x.dtype, "the library is faster")
+        where(epilogue.is_bias and extras[0].dtype == chain.x.dtype, "the library is faster")
         stored = {"t0": add_matmul(chain.plan, *operands)}  # type: ignore[arg-type]
     return [(storable[name].term, x.arranged(storable[name].axes)) for name, x in stored.items()]
 
@@ -147,15 +147,15 @@ def _followers(product: Term, readers: dict[Term, list[Term]]) -> set[Term]:
     return found
 
 
-@rule(
-    named("Accumulator", "Structured", "Original").given(near_chain),
+@family.rule(
+    match(term=named("Accumulator", "Structured", "Original").given(near_chain)),
     law="f(x @ a, x @ b, ...) and the values on the way to it are the stores of one kernel",
     example=GATED,
-    together=lambda term: "all",
+    together=lambda: "all",
     facts=_near_chain,
 )
-def fuse_epilogue(matches: Sequence[tuple[Term, ...]]) -> Equalities:
-    terms = [term for (term,) in matches]
+def fuse_epilogue(matches: Sequence[Match]) -> Equalities:
+    terms = [x.term for x in matches]
     readers = readers_of(terms)
     started = {x.eclass for x in terms if isinstance(x.op, Accumulator)}
     started -= {x.eclass for x in terms if isinstance(x.op, Scores)}

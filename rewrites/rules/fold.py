@@ -5,17 +5,17 @@ from typing import Any
 import torch.nn.functional as F
 
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.conditions import where
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.convolution import Convolve
 from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, opened, source
-from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("fold", phase="algebra")
+family = Family("fold", phase="algebra")
 SCALE, SHIFT = named("mul", "div"), named("add", "sub")
 
 
@@ -24,12 +24,12 @@ def _with_frozen(f: Opened) -> tuple[Indexed, Any]:
     a, b = arguments(f)
     if _is_frozen(a) and f.op.name in ("mul", "add"):
         a, b = b, a
-    require(_is_frozen(b) and not _is_frozen(a), "no argument is frozen")
-    require(
+    where(_is_frozen(b) and not _is_frozen(a), "no argument is frozen")
+    where(
         f.op.dtype.is_floating_point and {x.dtype for x in f.operands} == {f.op.dtype},
         "it promotes",
     )
-    require(len({x.term.device for x in f.operands}) == 1, "an operand is on another device")
+    where(len({x.term.device for x in f.operands}) == 1, "an operand is on another device")
     return a, b
 
 
@@ -48,15 +48,15 @@ def _is_rounded(x: Term, depth: int = 4) -> bool:
 
 
 def _shift(x: Indexed, addition: Term) -> tuple[Indexed, Indexed]:
-    require(x.term.equals(addition), "the shifted value is the frozen one")
+    where(x.term.equals(addition), "the shifted value is the frozen one")
     y, b = _with_frozen(x.open(addition))
-    require(isinstance(b, Indexed) and b.axes, "the shift is one number")
-    require(_is_rounded(y.term), "the shift may cancel an exact value")
+    where(isinstance(b, Indexed) and b.axes, "the shift is one number")
+    where(_is_rounded(y.term), "the shift may cancel an exact value")
     return y, mul(b, -1 if addition.op.name == "sub" else 1)
 
 
-@rule(
-    SCALE.using(named("Contract", "Convolve")),
+@family.rule(
+    match(term=SCALE.using(linear=named("Contract", "Convolve"))),
     law="(x @ w) * s = x @ (w * s)",
     example=Example(
         lambda x, w, s: F.conv1d(x, w) * s, (2, 3, 8), (4, 3, 3), (4, 1), frozen=(1, 2)
@@ -66,16 +66,16 @@ def _shift(x: Indexed, addition: Term) -> tuple[Indexed, Indexed]:
 def scale_weights(term: Term, linear: Term) -> Term:
     f = opened(term)
     y, s = _with_frozen(f)
-    require(y.term.equals(linear), "the product is the frozen one")
+    where(y.term.equals(linear), "the product is the frozen one")
     g, axes = y.open(linear), s.axes if isinstance(s, Indexed) else []
     places = [i for i, w in enumerate(g.operands) if _is_frozen(w) and w.spans(axes)]
-    require(places, "no frozen weight has the axes of the scale")
+    where(places, "no frozen weight has the axes of the scale")
     g.operands[places[0]] = (div if term.op.name == "div" else mul)(g.operands[places[0]], s)
     return g.on(g.operands).arranged(f.result)
 
 
-@rule(
-    SCALE.using(SHIFT),
+@family.rule(
+    match(term=SCALE.using(addition=SHIFT)),
     law="(x + b) * s = x * s + b * s",
     example=Example(
         lambda x, w, b, s: (x @ w - b) * s, (5, 3), (3, 4), (4,), (4,), frozen=(1, 2, 3)
@@ -90,8 +90,8 @@ def scale_shift(term: Term, addition: Term) -> Term:
     return add(scale(x, s), scale(b, s)).arranged(f.result)
 
 
-@rule(
-    SHIFT.using(SHIFT),
+@family.rule(
+    match(term=SHIFT.using(addition=SHIFT)),
     law="(x + a) + b = x + (a + b)",
     example=Example(lambda x, a, b: x + a - b, (5, 4), (4,), (4,), frozen=(1, 2)),
     loses=Loss.ACCUMULATION,
@@ -100,7 +100,7 @@ def join_shifts(term: Term, addition: Term) -> Term:
     f = opened(term)
     shifted, b = _with_frozen(f)
     x, a = _shift(shifted, addition)
-    require(
+    where(
         isinstance(b, Indexed) and a.spans(b.axes) and not a.spans(f.result),
         "the shifts differ in shape",
     )

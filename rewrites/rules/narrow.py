@@ -4,18 +4,19 @@ from collections.abc import Sequence
 
 import torch.nn.functional as F
 
+from eqsat_fx.rewrites.conditions import Refusal, bounded, where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
-from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
+from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, Match
 from eqsat_fx.rewrites.operators.gather import Diagonal, Gather
 from eqsat_fx.rewrites.operators.slices import Slice
-from eqsat_fx.rewrites.refusal import Refusal, require
 from eqsat_fx.rewrites.terms.axes import among, without
 from eqsat_fx.rewrites.terms.indexed import Structured, opened
-from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("narrow", phase="narrow")
+# Later phases only dress what narrowing has left, so a report names it first.
+family = Family("narrow", phase="narrow", prominence=1)
 MAX_SELECTIONS = 8
 WHOLE = "read whole by an operator that a selection has passed"
 
@@ -35,11 +36,11 @@ def _commuted(selection: Term, producer: Term) -> Term:
     x, *indices = select.operands
     f = x.open(producer)
     along = among(select.coupled, x.axes)
-    require(not among(along, f.coupled), f"{producer.op.name} mixes the selected axis")
+    where(not among(along, f.coupled), f"{producer.op.name} mixes the selected axis")
     operands = []
     for y in f.operands:
         if y.varies_along(along):
-            require(
+            where(
                 y.spans(along) or isinstance(selection.op, Diagonal | Gather),
                 "an operand has part of the axis",
             )
@@ -50,27 +51,28 @@ def _commuted(selection: Term, producer: Term) -> Term:
             _mark_whole(y.term)
         operands.append(y)
     value = f.on(operands, select.result)
-    require(
+    where(
         not isinstance(selection.op, Gather) or not without(select.result, value.axes),
         "it checks bounds",
     )
     return value.arranged(select.result)
 
 
-@rule(
-    named("Slice", "Gather", "Diagonal").of(Structured),
+@family.rule(
+    match(selection=named("Slice", "Gather", "Diagonal").of(producer=Structured)),
     law="f(x, y)[i] = f(x[i], y[i]), if f treats that axis independently",
     example=Example(lambda x, w: F.linear(x, w).tanh()[:, -1] * 2, (2, 9, 4), (3, 4)),
-    together=lambda selection, producer: producer.number,
+    together=lambda producer: producer.number,
     loses=Loss.GRADIENT_SUM,
+    defines_new=True,  # so that a narrowed chain is priced as the one loop that it is
 )
-def select_earlier(matches: Sequence[tuple[Term, ...]]) -> Equalities:
-    selections = list({selection.eclass: selection for selection, _ in matches}.values())
-    producer = matches[0][1]
-    require(not producer.is_batched, "it would undo a batch")
-    require(WHOLE not in producer.eclass.marks, "all of it is read")
-    require(len(selections) <= MAX_SELECTIONS, "it is read in many pieces")
-    require(sum(hint(x.numel) for x in selections) < hint(producer.numel), "all of it is read")
+def select_earlier(matches: Sequence[Match]) -> Equalities:
+    selections = list({x.selection.eclass: x.selection for x in matches}.values())
+    producer = matches[0].producer
+    bounded(not producer.is_batched, "it would undo a batch")
+    worth(WHOLE not in producer.eclass.marks, "all of it is read")
+    bounded(len(selections) <= MAX_SELECTIONS, "it is read in many pieces")
+    worth(sum(hint(x.numel) for x in selections) < hint(producer.numel), "all of it is read")
     for selection in selections:
         try:
             yield selection, _commuted(selection, producer)

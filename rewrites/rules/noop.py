@@ -2,65 +2,65 @@
 
 import torch
 
+from eqsat_fx.rewrites.conditions import bounded, where
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.pointwise import arguments, cast
 from eqsat_fx.rewrites.operators.slices import Concat, Slice
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.indexed import Labelled, View, opened
-from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("noop", phase="views", exact=True, loses=Loss.NONE)
+family = Family("noop", phase="views", exact=True, loses=Loss.NONE)
 
 
-@rule(
-    View,
+@family.rule(
+    match(view=View),
     law="view(x) = x, if every element stays in its place",
     example=Example(lambda x: x.view(x.shape).clone().expand(x.shape).sin(), (3, 4)),
     replaces=True,
 )
 def identity_view(view: Term) -> Term:
-    require(view.op.is_identity, "the view moves or repeats elements")
+    where(view.op.is_identity, "the view moves or repeats elements")
     return view.operands[0]
 
 
-@rule(
-    View.of(View),
+@family.rule(
+    match(outer=View.of(View)),
     law="view(view(x)) = view(x)",
     example=Example(lambda x: x.permute(1, 2, 0).permute(1, 2, 0).sin(), (2, 3, 4)),
     replaces=True,
 )
-def compose_views(outer: Term, inner: Term) -> Term:
+def compose_views(outer: Term) -> Term:
     _, (x,), result, _ = opened(outer)
     return x.resolved().arranged(result)
 
 
-@rule(
-    Slice,
+@family.rule(
+    match(part=Slice),
     law="x[0:n] = x",
     example=Example(lambda x: x.select(1, 0).sin(), (3, 1, 4)),
     replaces=True,
 )
 def whole_slice(part: Term) -> Term:
-    require(part.op.length == part.op.width, "the slice leaves something out")
+    where(part.op.length == part.op.width, "the slice leaves something out")
     return part.operands[0]
 
 
-@rule(
-    Concat,
+@family.rule(
+    match(whole=Concat),
     law="cat([x]) = x",
     example=Example(lambda x: torch.cat([x, x[:0]]).sin(), (3, 4)),
     replaces=True,
 )
 def single_piece(whole: Term) -> Term:
-    require(len(whole.operands) == 1, "there are several pieces")
+    where(len(whole.operands) == 1, "there are several pieces")
     return whole.operands[0]
 
 
-@rule(
-    Labelled.using(View),
+@family.rule(
+    match(term=Labelled.using(view=View)),
     law="f(view(x)) = view(f'(x)), where f' reads x through the view's axes",
     example=Example(lambda x, w: (x.t() @ w).t().sin(), (4, 3), (4, 5)),
     phase="normalise",
@@ -69,13 +69,13 @@ def single_piece(whole: Term) -> Term:
     loses=Loss.ACCUMULATION | Loss.GRADIENT_SUM,
 )
 def absorb_view(term: Term, view: Term) -> Term:
-    require(isinstance(view.definition.op, View), "the operand was not written as a view")
+    bounded(isinstance(view.definition.op, View), "the operand was not written as a view")
     f = opened(term)
     return f.on(f.operands).arranged(f.result)
 
 
-@rule(
-    Labelled.using(View),
+@family.rule(
+    match(term=Labelled.using(view=View)),
     law="f(y) = view(f'(x)), once y is found to equal view(x)",
     example=Example(lambda x: torch.stack(x.unbind(1)).sin(), (4, 3)),
     phase="normalise",
@@ -83,17 +83,17 @@ def absorb_view(term: Term, view: Term) -> Term:
     loses=Loss.ACCUMULATION | Loss.GRADIENT_SUM,
 )
 def see_through_view(term: Term, view: Term) -> Term:
-    require(not isinstance(view.definition.op, View), "the operand was written as a view")
-    require(not isinstance(view.operands[0].definition.op, Slice), "it is a piece of a batch")
+    bounded(not isinstance(view.definition.op, View), "the operand was written as a view")
+    bounded(not isinstance(view.operands[0].definition.op, Slice), "it is a piece of a batch")
     f = opened(term)
     i = f.position(view)
     (f.operands[i],) = f.operands[i].open(view).operands
-    require(f.operands[i].term.numel == view.numel, "the view broadcasts")
+    where(f.operands[i].term.numel == view.numel, "the view broadcasts")
     return f.on(f.operands).arranged(f.result)
 
 
-@rule(
-    named("add", "sub", "mul", "div"),
+@family.rule(
+    match(term=named("add", "sub", "mul", "div")),
     law="x + 0 = x - 0 = x * 1 = x / 1 = x",
     example=Example(lambda x: (x * 1 + torch.zeros(4)).sin(), (3, 4)),
     phase="normalise",
@@ -106,14 +106,14 @@ def neutral_operand(term: Term) -> Term:
     neutral = int(term.op.name in ("mul", "div"))
     if number(a) == neutral and term.op.name in ("add", "mul") and number(b) != neutral:
         a, b = b, a
-    require(number(b) == neutral, "no operand is neutral")
-    require(getattr(a, "dtype", None) == term.dtype, "the operand is promoted")
-    require(a.term.device == term.device, "the operand moves")
+    where(number(b) == neutral, "no operand is neutral")
+    where(getattr(a, "dtype", None) == term.dtype, "the operand is promoted")
+    where(a.term.device == term.device, "the operand moves")
     return a.arranged(f.result)
 
 
-@rule(
-    named("cast").of(named("cast")),
+@family.rule(
+    match(outer=named("cast").of(inner=named("cast"))),
     law="cast(widen(x)) = cast(x)",
     example=Example(lambda x: x.float().double().float().sin(), (3, 4)),
     phase="normalise",
@@ -123,7 +123,5 @@ def cast_after_widening(outer: Term, inner: Term) -> Term:
     _, (wide,), result, _ = opened(outer)
     (x,) = wide.open(inner).operands
     floating = x.dtype.is_floating_point and wide.dtype.is_floating_point
-    require(
-        floating and wide.dtype.itemsize > x.dtype.itemsize > 1, "the first cast may lose digits"
-    )
+    where(floating and wide.dtype.itemsize > x.dtype.itemsize > 1, "the first cast may lose digits")
     return cast(x, outer.dtype).arranged(result)

@@ -6,47 +6,47 @@ from eqsat_fx.kernels.cpu import onednn
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.attention.fused import FusedAttention
 from eqsat_fx.rewrites.attention.onednn import OneDnnAttention
+from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.constants import Pick
 from eqsat_fx.rewrites.operators.contraction import Contract, Plan, plan
 from eqsat_fx.rewrites.operators.onednn import onednn_product
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rules.epilogue import summands
 from eqsat_fx.rewrites.terms.axes import Axes, leaves
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
-from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("onednn", phase="kernels", loses=Loss.NONE)
+family = Family("onednn", phase="kernels", loses=Loss.NONE)
 
 
 def _require_onednn(term: Term) -> None:
     known = setting.current()
-    require(known.for_inductor and not known.portable, "the result may run on another machine")
-    require(not known.differentiable, "the operator has no gradient")
-    require(term.device.type == "cpu" and term.dtype == torch.float32, "not float32 on a CPU")
+    where(known.for_inductor and not known.portable, "the result may run on another machine")
+    where(not known.differentiable, "the operator has no gradient")
+    where(term.device.type == "cpu" and term.dtype == torch.float32, "not float32 on a CPU")
     target = known.target.on(term.device)
-    require(target.has("onednn", term.dtype), "the target has no oneDNN")
-    require(target.rates.onednn > target.rates.float32, "torch's own matmul is as fast")
+    where(target.has("onednn", term.dtype), "the target has no oneDNN")
+    worth(target.rates.onednn > target.rates.float32, "torch's own matmul is as fast")
 
 
 def _plan(x: Indexed, w: Indexed, over: Axes) -> Plan:
     groups = plan(x.axes, w.axes, over)
     size = groups.matmul
-    require(
+    worth(
         onednn.matmul_pays(size.m, size.n, size.k, setting.current().target.threads),
         "the matmul is small",
     )
     return groups
 
 
-@rule(
-    Contract,
+@family.rule(
+    match(product=Contract),
     law="x @ w = onednn_matmul(x, w)",
     example=Example(lambda x, w: x @ w, (300, 128), (128, 200)),
-    is_minor=True,
+    prominence=-1,
 )
 def onednn_matmul(product: Term) -> Term:
     _require_onednn(product)
@@ -54,32 +54,32 @@ def onednn_matmul(product: Term) -> Term:
     return onednn_product(_plan(x, w, over), x, w).arranged(result)
 
 
-@rule(
-    named("add").using(Contract),
+@family.rule(
+    match(addition=named("add").using(product=Contract)),
     law="x @ w + b = onednn_matmul(x, w, b)",
     example=Example(lambda x, w, b: x @ w + b, (300, 128), (128, 200), (200,)),
-    is_minor=True,
+    prominence=-1,
 )
 def onednn_linear(addition: Term, product: Term) -> Term:
     _require_onednn(product)
     y, bias, result = summands(addition, product, product)
     _, (x, w), _, over = y.open(product)
     groups = _plan(x, w, over)
-    require(bias.axes == leaves(groups.n), "the bias is not a row")
+    where(bias.axes == leaves(groups.n), "the bias is not a row")
     return onednn_product(groups, x, w, bias).arranged(result)
 
 
-@rule(
-    Pick.of(FusedAttention),
+@family.rule(
+    match(result=Pick.of(kernel=FusedAttention)),
     law="fused_attention(q, k, v) = softmax between two onednn_matmuls, in blocks of rows",
     example=Example(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, *[(2, 300, 64)] * 3),
-    is_minor=True,
+    prominence=-1,
 )
 def onednn_attention(result: Term, kernel: Term) -> Term:
     _require_onednn(result)
     op = kernel.op
-    require(result.op.index == 0 and not op.dropout, "this is not the plain result")
+    where(result.op.index == 0 and not op.dropout, "this is not the plain result")
     rows, keys, width = map(hint, (op.shapes[0][2], op.shapes[1][2], op.width))
     threads = setting.current().target.threads
-    require(onednn.attention_pays(rows, keys, width, op.causal, threads), "the blocks are small")
+    worth(onednn.attention_pays(rows, keys, width, op.causal, threads), "the blocks are small")
     return Term(OneDnnAttention(op), kernel.operands)

@@ -3,41 +3,42 @@
 import torch
 
 from eqsat_fx.rewrites.analyses.offsets import by_offset, windows
+from eqsat_fx.rewrites.conditions import where
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.gather import Gather, TakeAlong
 from eqsat_fx.rewrites.operators.slices import columns, joined, sliced
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.terms.axes import Axis, among, extent, leaves, unify, without
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, opened
+from eqsat_fx.rewrites.terms.patterns import match
 from eqsat_fx.rewrites.terms.sizes import Size, normal, quotient
 from eqsat_fx.rewrites.terms.term import Term
 
-rule = Family("relative", phase="algebra", loses=Loss.NONE)
+family = Family("relative", phase="algebra", loses=Loss.NONE)
 
 
 def _buckets(rows: int, keys: int, count: int) -> torch.Tensor:
     return (torch.arange(keys) - torch.arange(rows)[:, None] + 2).clamp(0, count - 1)
 
 
-@rule(
-    Gather,
+@family.rule(
+    match(gather=Gather),
     law="table[f(j - i)] = windows of table[f(each offset)]",
     example=Example(lambda x, t: x + t[_buckets(len(x), x.size(1), len(t))], (6, 7, 3), (5, 3)),
     keeps_gradients=False,  # before autograd, nothing can make Inductor store the short vector
     defines=True,
 )
 def look_up_offsets(gather: Term) -> Term:
-    require(len(gather.operands) == 2 and not gather.op.is_regular, "it is no table lookup")
+    where(len(gather.operands) == 2 and not gather.op.is_regular, "it is no table lookup")
     f = opened(gather)
     table, index = f.operands
     (i, j, offset), vector = by_offset(index)
     return windows(f.on([table, vector]), offset, i, 1, j).arranged(f.result)
 
 
-@rule(
-    TakeAlong,
+@family.rule(
+    match(gather=TakeAlong),
     law="gather(q @ p, f(j - i)) = skew(q @ p[f(the offsets that a block of rows meets)])",
     example=Example(lambda q, p: (q @ p).gather(1, _buckets(len(q), 7, p.size(1))), (6, 4), (4, 5)),
     defines=True,
@@ -45,13 +46,13 @@ def look_up_offsets(gather: Term) -> Term:
 def skew_product(gather: Term) -> Term:
     _, (x, index), result, buckets = opened(gather)
     x = x.resolved(keeping=buckets)
-    require(isinstance(x.term.definition.op, Contract), "the gathered value is no product")
+    where(isinstance(x.term.definition.op, Contract), "the gathered value is no product")
     _, (q, p), _, depth = x.open(x.term.definition)
     q, p = (q, p) if p.varies_along(buckets) else (p, q)
     (i, j, offset), vector = by_offset(index, rows=q.axes)
     is_product = q.spans([i]) and not (q.varies_along(buckets) or p.varies_along([i]))
-    require(is_product and not x.varies_along([j]), "the rows are not those of one factor")
-    require(vector.axes == [offset], "each head has its own offsets")
+    where(is_product and not x.varies_along([j]), "the rows are not those of one factor")
+    where(vector.axes == [offset], "each head has its own offsets")
 
     row = Axis(_block(i.size))
     # The last column is never read. It gives the matmul a round width.

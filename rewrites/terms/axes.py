@@ -8,7 +8,7 @@ axes until they coincide.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from eqsat_fx.rewrites.refusal import Refusal
+from eqsat_fx.rewrites.conditions import Refusal
 from eqsat_fx.rewrites.terms.sizes import Size, product, quotient
 
 

@@ -10,7 +10,7 @@ import torch
 
 from eqsat_fx.internals import inductor_prims
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import (
     Axes,

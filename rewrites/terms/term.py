@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from eqsat_fx.rewrites.terms.patterns import Pattern
+from eqsat_fx.rewrites.terms.patterns import Operand, Pattern
 from eqsat_fx.rewrites.terms.sizes import Size, hint
 
 
@@ -122,14 +122,14 @@ class Operator:
         )
 
     @classmethod
-    def of(cls, *operands: Any) -> Pattern:
+    def of(cls, /, *operands: Operand, **bound: Pattern | type) -> Pattern:
         """The pattern of this operator on the given operands; `...` stands for any value."""
-        return Pattern((cls.__name__,)).of(*operands)
+        return Pattern((cls.__name__,)).of(*operands, **bound)
 
     @classmethod
-    def using(cls, *operands: Any) -> Pattern:
+    def using(cls, /, *operands: Operand, **bound: Pattern | type) -> Pattern:
         """The pattern of this operator with the given operands in any position."""
-        return cls.of().using(*operands)
+        return cls.of().using(*operands, **bound)
 
 
 class Term:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from eqsat_fx.rewrites.refusal import require
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, Signature, fresh
 from eqsat_fx.rewrites.terms.indexed import Indexed, View
 from eqsat_fx.rewrites.terms.sizes import Shape

@@ -8,10 +8,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.slices import Concat, concat
-from eqsat_fx.rewrites.refusal import require
 from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.terms.indexed import opened
 from eqsat_fx.rewrites.terms.patterns import named

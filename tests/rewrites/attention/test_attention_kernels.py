@@ -12,7 +12,7 @@ from eqsat_fx import pipeline
 from eqsat_fx.choose.forecast import Difference
 from eqsat_fx.options import Options
 from eqsat_fx.rewrites.attention import cuda
-from eqsat_fx.rewrites.refusal import Refusal
+from eqsat_fx.rewrites.conditions import Refusal
 from tests.oracle import differences
 from tests.rebuilt import FUSED, Optimized, Rebuilt, operators
 from tests.rewrites.attention import attention_cases as cases
