@@ -36,8 +36,8 @@ VISION = "beit clip_vision_model deit dinov2 ijepa siglip_vision_model vit vit_m
 NAMES = [*TEXT, *TEXT_TO_TEXT, *VISION]
 
 BATCH, LENGTH = 2, 128
-CALLS = (1, 8), (2, 11), (3, 21), (5, 7)
-"""The batch and length of each call in --whole. The second makes them symbolic."""
+CALLS = (2, 11), (3, 21), (5, 7)
+"""The batch and length of each call in --whole. They are symbolic from the first."""
 SIZES = {
     64: "hidden_size d_model embedding_size true_hidden_size intra_bottleneck_size "
     "input_embedding_size output_embedding_size pooler_hidden_size",
@@ -79,7 +79,7 @@ def inputs_for(name, config, batch=BATCH, length=LENGTH):
         return {"pixel_values": torch.randn(batch, 3, config.image_size, config.image_size)}
     tokens = torch.randint(5, 300, (batch, length))
     mask = torch.ones_like(tokens)
-    mask[0, length * 3 // 4 :] = batch == 1
+    mask[0, length * 3 // 4 :] = 0
     decoder = {"decoder_input_ids": tokens.flip(1)} if name in TEXT_TO_TEXT else {}
     return {"input_ids": tokens, "attention_mask": mask, **decoder}
 

@@ -29,13 +29,13 @@ def cheap_compiles():
 
 
 @contextlib.contextmanager
-def tracing(symbolic):
-    """Changing sizes end at wholly symbolic graphs, so the half-static ones between are skipped.
+def tracing():
+    """Changing sizes end at wholly symbolic graphs, so the static ones before are skipped.
 
     Each input has symbols of its own, as it has then, and not one symbol for each value.
     """
     with (
-        torch._dynamo.config.patch(assume_static_by_default=not symbolic, specialize_float=True),
+        torch._dynamo.config.patch(assume_static_by_default=False, specialize_float=True),
         torch._dynamo.config.patch(fail_on_recompile_limit_hit=True, suppress_errors=False),
         shapes_config.patch(use_duck_shape=False),
     ):
@@ -82,7 +82,7 @@ def compared(compiler, model, calls, wanted):
     for part in [model, model.get_encoder()] if model.config.is_encoder_decoder else [model]:
         part.forward = torch.compile(part.forward, backend=watched)
     for (label, call), want in zip(calls.items(), wanted, strict=True):
-        with tracing(symbolic=bool(watched.sizes)):
+        with tracing():
             torch.testing.assert_close(
                 call(model), want, rtol=1e-4, atol=1e-4, msg=f"at {label}: {{}}".format
             )

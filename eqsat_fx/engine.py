@@ -17,7 +17,7 @@ from eqsat_fx.extract import cost
 from eqsat_fx.fx.emit import Emitter
 from eqsat_fx.fx.regions import find_regions
 from eqsat_fx.fx.tracing import Tracer
-from eqsat_fx.fx.values import drop_dtype_checks, is_outermost, value_of
+from eqsat_fx.fx.values import drop_dtype_checks, is_outermost, main_device, value_of
 from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
 from eqsat_fx.provenance.changes import Comparison
@@ -44,9 +44,9 @@ class Engine:
         modes = (t.fake_mode for t in values if isinstance(t, internals.FakeTensor))
         self.fake_mode = next(modes, None) or internals.FakeTensorMode()
         self.symbolic = is_symbolic(values)
-        devices = (x.device for x in values)
+        device = main_device(job.module.graph)
         with internals.real_tensors():
-            self.target = target_for(devices, options.described, runs_here=job.for_inductor)
+            self.target = target_for(device, options.described, runs_here=job.for_inductor)
         self.graph = internals.copy_graph(job.module.graph)
         self.graph.owning_module = job.module
         drop_dtype_checks(self.graph)

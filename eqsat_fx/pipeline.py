@@ -12,6 +12,7 @@ from eqsat_fx import internals
 from eqsat_fx.checks.rewrites import Fault, check
 from eqsat_fx.engine import Engine
 from eqsat_fx.fx.regions import UnknownModeError
+from eqsat_fx.fx.values import main_device
 from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
 from eqsat_fx.provenance.changes import Comparison
@@ -83,6 +84,7 @@ def without_collections() -> Iterator[None]:
 def attempt(job: Job, options: Options) -> tuple[fx.Graph | None, Report]:
     """Like `run`, but gives no graph where the original must stay. `job.module` is not changed."""
     size = len(job.module.graph.nodes)
+    _require_device(job, options)
     try:
         if size > MAX_GRAPH_NODES:
             raise ValueError(f"the graph has {size:,} nodes, and the limit is {MAX_GRAPH_NODES:,}")
@@ -93,6 +95,16 @@ def attempt(job: Job, options: Options) -> tuple[fx.Graph | None, Report]:
         if options.strict:
             raise
         return None, failed(job, f"{type(error).__name__}: {error}")
+
+
+def _require_device(job: Job, options: Options) -> None:
+    """A compile may meet graphs for several devices, but a program that is handed to us is one."""
+    if options.described and not job.for_inductor:
+        used = main_device(job.module.graph).type
+        if used != options.described.device:
+            raise ValueError(
+                f"the target describes {options.described.device}, but the program runs on {used}"
+            )
 
 
 def failed(job: Job, reason: str) -> Report:

@@ -22,7 +22,7 @@ from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.pointwise import add
 from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.terms.indexed import opened
-from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.saturate import matcher
 from tests.checking import NewReports, block, block_inputs
 from tests.oracle import differences
@@ -67,7 +67,7 @@ def test_solver_failure(monkeypatch):
     assert "HiGHS" in message
 
 
-@user_rule(named("sin"), law="none", example=EXAMPLE)
+@user_rule.rule(match(term=named("sin")), law="none", example=EXAMPLE)
 def crashing(term):
     raise KeyError("a bug in the rule")
 

@@ -32,7 +32,7 @@ class Compilation:
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         from eqsat_fx import internals
-        from eqsat_fx.fx.values import value_of
+        from eqsat_fx.fx.values import main_device, value_of
         from eqsat_fx.rewrites.target.local import target_for
         from eqsat_fx.rewrites.terms.tensors import tensors_in
 
@@ -40,9 +40,8 @@ class Compilation:
         self.original = (
             fx.GraphModule(module, internals.copy_graph(module.graph)) if options.verify else module
         )
-        devices = (x.device for node in module.graph.nodes for x in tensors_in(value_of(node)))
         with internals.real_tensors():
-            target = target_for(devices, options.described, runs_here=True)
+            target = target_for(main_device(module.graph), options.described, runs_here=True)
         self.options = replace(options, target=target)
         self.training = torch.is_grad_enabled() and any(
             t.requires_grad

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from eqsat_fx.rewrites.terms.tensors import tensors_in
+
 
 def value_key(node: fx.Node) -> str:
     """Dynamo keeps example values under another name than ATen graphs do."""
@@ -40,3 +42,9 @@ def drop_dtype_checks(graph: fx.Graph) -> None:
 def is_outermost(graph: fx.Graph) -> bool:
     """False for the body of a higher-order operator."""
     return "desc" in graph.output_node().meta
+
+
+def main_device(graph: fx.Graph) -> torch.device:
+    """The accelerator that the graph uses, or else the CPU."""
+    devices = (x.device for node in graph.nodes for x in tensors_in(value_of(node)))
+    return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))

@@ -72,7 +72,9 @@ def select_earlier(matches: Sequence[Match]) -> Equalities:
     bounded(not producer.is_batched, "it would undo a batch")
     worth(WHOLE not in producer.eclass.marks, "all of it is read")
     bounded(len(selections) <= MAX_SELECTIONS, "it is read in many pieces")
-    worth(sum(hint(x.numel) for x in selections) < hint(producer.numel), "all of it is read")
+    # A batch's selection only joins others, which are counted already.
+    read = sum(hint(x.numel) for x in selections if not x.eclass.is_batched)
+    worth(read < hint(producer.numel), "all of it is read")
     for selection in selections:
         try:
             yield selection, _commuted(selection, producer)

@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -29,7 +29,7 @@ def local_target(device: str | torch.device = "cpu") -> Target:
     target = reference(device.type)
     if not _is_present(device):
         return replace(target, kernels=(*target.kernels, *_triton_kernels(device)))
-    target = replace(target, name=device_name(device), kernels=tuple(_kernels(device)))
+    target = replace(target, name=device_name(device), kernels=tuple(kernels_of(device)))
     if device.type == "cpu":
         width = _VECTOR_BYTES.get(torch.backends.cpu.get_cpu_capability(), 16)
         target = replace(target, vector_bytes=width)
@@ -39,15 +39,14 @@ def local_target(device: str | torch.device = "cpu") -> Target:
     return replace(target, rates=calibration.rates(target, device))
 
 
-def target_for(devices: Iterable[torch.device], given: Target | None, *, runs_here: bool) -> Target:
-    """For a graph with values on `devices`. It is `given`, if that describes their accelerator."""
-    device = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
+def target_for(device: torch.device, given: Target | None, *, runs_here: bool) -> Target:
+    """The one `given`, less the kernels that are missing where the graph runs, or else our own."""
     if given is None:
         return local_target(device)
     target = given.on(device)
     if not (runs_here and _is_present(device)):
         return target
-    present = set(_kernels(device))
+    present = set(kernels_of(device))
     return replace(target, kernels=tuple(present.intersection(target.kernels)))
 
 
@@ -69,7 +68,7 @@ def _is_present(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())
 
 
-def _kernels(device: torch.device) -> Iterator[str]:
+def kernels_of(device: torch.device) -> Iterator[str]:
     """Those that the device, this build of torch and the user's settings allow."""
     yield from _triton_kernels(device)
     if device.type == "cpu":

@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from eqsat_fx import local_target
 from tests.checking import NewReports, block, block_inputs
 from tests.rebuilt import Rebuilt
 from tests.soundness.costs import random_costs
@@ -76,6 +78,9 @@ def main(rank, folder):
         found[parallel.__name__] = gradient_error(parallel, rank), sorted(reports.rules)
     found["as written"] = collective_order(rank, stages=())
     found["measured"] = collective_order(rank, cost="measured")
+    machine = local_target()
+    rates = replace(machine.rates, **{("float32", "memory")[rank]: 1e7, "onednn": 1e7})
+    found["machines differ"] = collective_order(rank, target=replace(machine, rates=rates))
     with random_costs(rank):
         found["ranks disagree on costs"] = collective_order(rank)
     Path(folder, f"{rank}.json").write_text(json.dumps(found))

@@ -148,3 +148,10 @@ def test_the_check_of_rewrites_can_be_turned_off(cli, monkeypatch):
     for flags in ([], ["--no-check"]):
         cli("explain", "tests.cli.factories:split_and_joined", *flags)
     assert seen == [True, False]
+
+
+def test_a_described_machine_is_optimized_for(cli, tmp_path):
+    described = json.loads(cli("target").stdout)
+    assert (described["device"], described["version"]) == ("cpu", 1)
+    (tmp_path / "far.json").write_text(json.dumps(described | {"name": "far away"}))
+    assert "for far away" in cli("explain", CHAIN, "--target", str(tmp_path / "far.json")).stdout

@@ -2,19 +2,21 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from eqsat_fx.rewrites import conditions
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.slices import Concat, concat
 from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.terms.indexed import opened
-from eqsat_fx.rewrites.terms.patterns import named
+from eqsat_fx.rewrites.terms.patterns import match, named
 from tests.soundness.declared import Trial, Variant
 from tests.soundness.fuzz import COMPILED_ROUTES, FAST_ROUTES, Case, judge
 
@@ -38,6 +40,15 @@ def test_optimize_on_hostile_values(rng):
     assert_equals_eager(Case.drawn(rng, FAST_ROUTES, hostile=True))
 
 
+@settings(max_examples=40, **SEEDED)
+@given(st.randoms(use_true_random=False))
+def test_laws_hold_where_they_do_not_pay(rng):
+    case = Case.drawn(rng, ["make_fx"])
+    options = {"extraction": "greedy", "numerics": "fast", "node_limit": 400, "check": False}
+    with mock.patch.object(conditions, "_pass_over"):
+        assert_equals_eager(replace(case, options=options))
+
+
 def test_hostile_values_expose_laws_that_are_not_held_to_eagers_accuracy():
     for seed in range(2000):
         case = Case.drawn(random.Random(seed), ["make_fx"], hostile=True)
@@ -57,14 +68,18 @@ def test_backend(route):
 planted = Family("planted", phase="recognise", loses=Loss.NONE)
 
 
-@planted(named("detach"), law="detach(x) = x", example=Example(lambda x: x * x.detach(), (3,)))
+@planted.rule(
+    match(term=named("detach")),
+    law="detach(x) = x",
+    example=Example(lambda x: x * x.detach(), (3,)),
+)
 def drops_a_detach(term):
     f = opened(term)
     return f.operands[0].arranged(f.result)
 
 
-@planted(
-    named("cast").of(named("cast")),
+@planted.rule(
+    match(outer=named("cast").of(inner=named("cast"))),
     law="cast(cast(x)) = x",
     example=Example(lambda x: x.bfloat16().to(x.dtype).sin(), (3,)),
 )
@@ -75,8 +90,8 @@ def drops_a_lossy_cast(outer, inner):
     return x.arranged(f.result)
 
 
-@planted(
-    Concat,
+@planted.rule(
+    match(whole=Concat),
     law="cat(x, y) = cat(y, x)",
     example=Example(lambda x: torch.cat([x, x.sin()]).cos(), (3,)),
 )
@@ -84,12 +99,12 @@ def swaps_pieces(whole):
     return concat(whole.operands[::-1], whole.op.rows)
 
 
-@planted(
-    named("div").of(named("exp"), named("add").of(named("sum"))),
+@planted.rule(
+    match(quotient=named("div").of(named("exp"), addition=named("add").of(named("sum")))),
     law="exp(x) / (sum(exp(x)) + c) = softmax(x)",
     example=Example(lambda x: x.exp() / (x.exp().sum(1, True) + 1), (3, 4)),
 )
-def overlooks_an_addend(quotient, exp, addition, total):
+def overlooks_an_addend(quotient, addition):
     f = opened(quotient)
     z = f.operands[1].open(addition).operands[0]
     return f.on([f.operands[0], z]).arranged(f.result)

@@ -10,6 +10,7 @@ from bench.accuracy import measured
 from eqsat_fx.rewrites.laws.losses import REFUSED, Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.rules import RULES
+from eqsat_fx.rewrites.terms.patterns import match, named
 from tests.rebuilt import Rebuilt
 from tests.rewrites.laws.hostile import CASES, excess
 
@@ -66,6 +67,10 @@ def test_float64_has_no_higher_precision_so_the_law_is_refused():
 
 
 def test_a_rule_that_declares_nothing_is_taken_to_lose_everything():
-    declared = Family("new", phase="algebra")(law="", example=Example(F.relu))(lambda term: term)
-    assert declared.loses == Loss.ANY
+    declare = Family("new", phase="algebra").rule(
+        match(x=named("relu")), law="", example=Example(F.relu)
+    )
+    with pytest.raises(TypeError, match="takes y, but its pattern binds x"):
+        declare(lambda y: y)
+    assert declare(lambda x: x).loses == Loss.ANY
     assert not any(rule.loses for rule in RULES if rule.exact)

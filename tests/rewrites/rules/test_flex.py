@@ -16,13 +16,16 @@ from eqsat_fx import pipeline
 from eqsat_fx.options import Options
 from eqsat_fx.rewrites.analyses.bands import Band
 from eqsat_fx.rewrites.attention.flex import BLOCK, _blocks
-from eqsat_fx.rewrites.rules.flex import _cpu_has_kernel
+from eqsat_fx.rewrites.target.local import kernels_of
 from tests.oracle import differences
 from tests.rebuilt import Optimized, Rebuilt
 
 FLEX = torch.ops.higher_order.flex_attention
 LOWEST = torch.finfo(torch.float32).min
-on_cpu = pytest.mark.skipif(not _cpu_has_kernel(), reason="Inductor has no flex_attention here")
+on_cpu = pytest.mark.skipif(
+    "flex_attention" not in kernels_of(torch.device("cpu")),
+    reason="Inductor has no flex_attention here",
+)
 
 
 def favouring_flex(op):
