@@ -43,7 +43,7 @@ lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	cd build/staged && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/staged && $(abspath $(BIN))/lint-imports --no-logo --no-cache ../../pyproject.toml
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m bench $(ARGS)
@@ -54,7 +54,7 @@ bench-compile: $(VENV)/.with-bench
 		--cases feature_towers split_norm_stack gpt2_small gpt2_small_sdpa $(ARGS)
 
 docs/rules.md: $(VENV)/.with-base
-	$(BIN)/python -m eqsat_fx.catalogue > $@.new
+	$(BIN)/python -m eqsat_fx.cli.catalogue > $@.new
 	mv $@.new $@
 
 # Installs the last commit in every way that users do, and runs it there.

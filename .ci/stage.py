@@ -7,10 +7,11 @@ import shutil
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+STAGED = ROOT / "build" / "staged"
 
 
 def stage():
-    package = ROOT / "build" / "staged" / "eqsat_fx"
+    package = STAGED / "eqsat_fx"
     shutil.rmtree(package, ignore_errors=True)
     for source, target in (("eqsat_fx", ""), ("rewrites", "rewrites"), ("extract", "extract")):
         shutil.copytree(ROOT / source, package / target, ignore=shutil.ignore_patterns("*.pyc"))
@@ -19,8 +20,15 @@ def stage():
 def plugin(version):
     from mypy.plugin import Plugin
 
+    class EveryModule(Plugin):
+        """Rules and operators are found at run time, so no import leads mypy to them."""
+
+        def get_additional_deps(self, file):
+            paths = STAGED.rglob("[!_]*.py") if file.fullname == "eqsat_fx.__main__" else ()
+            return [(10, ".".join(x.relative_to(STAGED).with_suffix("").parts), -1) for x in paths]
+
     stage()
-    return Plugin
+    return EveryModule
 
 
 if __name__ == "__main__":

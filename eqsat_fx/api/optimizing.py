@@ -27,7 +27,7 @@ Program = Callable[..., Any] | ExportedProgram
 class Result:
     module: nn.Module
     """Called as the program was, on the same parameters and buffers."""
-    program: Any
+    program: fx.GraphModule | ExportedProgram
     """An FX graph for an FX graph, the joint graph if asked for, or else an `ExportedProgram`."""
     report: Report
     check: Check | None = None
@@ -42,7 +42,7 @@ class Prepared(Protocol):
     @property
     def original(self) -> nn.Module: ...
 
-    def finish(self, graph: fx.Graph | None) -> tuple[nn.Module, Any]:
+    def finish(self, graph: fx.Graph | None) -> tuple[nn.Module, fx.GraphModule | ExportedProgram]:
         """The module and the program of a `Result`. With no graph, those of the job as it is."""
 
 

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections import deque
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import fx
@@ -12,6 +12,9 @@ from torch import fx
 from eqsat_fx.options import Options
 from eqsat_fx.report import Report
 from eqsat_fx.warning import MOVED, OptimizationWarning
+
+if TYPE_CHECKING:
+    from eqsat_fx.inputs.job import Stage
 
 REPORTS: deque[Report] = deque(maxlen=1000)
 
@@ -77,7 +80,7 @@ class Compilation:
         training = any(node.name.startswith("tangents") for node in inputs)
         self._optimize(owner(graph), "joint" if training else "inference")
 
-    def _optimize(self, module: fx.GraphModule, stage: Any) -> None:
+    def _optimize(self, module: fx.GraphModule, stage: "Stage") -> None:
         if self.failed:
             return  # one warning for one compile
         try:
@@ -105,7 +108,7 @@ class Compilation:
         self.timed_out |= time.monotonic() >= deadline
 
 
-def _frozen(graph: fx.Graph) -> dict[str, Any]:
+def _frozen(graph: fx.Graph) -> dict[str, object]:
     """The inputs that Inductor is going to freeze: their names, and their real values."""
     from eqsat_fx import internals
     from eqsat_fx.fx.values import is_outermost

@@ -26,7 +26,7 @@ class Probe:
         self._known: dict[Size, int] = {}
 
     def __call__(self, size: Size) -> int:
-        if type(size) is int:
+        if isinstance(size, int):
             return size
         if size not in self._known:
             shape_env = setting.current().shape_env

@@ -73,6 +73,7 @@ def optimize(
             graph, report = attempt(prepared.job, options)
             _, program = prepared.finish(graph)
         with step(f"Writing {output}"), outputs.writing(output) as draft:
+            assert isinstance(program, ExportedProgram)
             archive.save(program, draft, model.extra_files)
         del program
         check, unchecked = None, None

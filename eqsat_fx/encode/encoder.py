@@ -35,7 +35,7 @@ from eqsat_fx.saturate.egraph import EGraph
 @dataclass(frozen=True)
 class Encoded:
     graph: fx.Graph
-    terms: dict[fx.Node, Term]
+    terms: dict[fx.Node, Term[Original]]
     """The original term of each node. That of the output node is the root."""
     effects: Effects
     regions: Regions
@@ -43,7 +43,11 @@ class Encoded:
 
 
 def encode(
-    graph: fx.Graph, egraph: EGraph, tracer: Tracer, regions: Regions, frozen: Mapping[fx.Node, Any]
+    graph: fx.Graph,
+    egraph: EGraph,
+    tracer: Tracer,
+    regions: Regions,
+    frozen: Mapping[fx.Node, object],
 ) -> Encoded:
     """Adds `graph` to `egraph`. In-place operators of `graph` are made pure where they can be."""
     calls = [n for n in graph.nodes if n.op.startswith("call") and n.target is not operator.getitem]
@@ -74,7 +78,7 @@ def _indexes(getitem: fx.Node) -> bool:
 
 
 class _Encoder:
-    def __init__(self, encoded: Encoded, egraph: EGraph, frozen: Mapping[fx.Node, Any]) -> None:
+    def __init__(self, encoded: Encoded, egraph: EGraph, frozen: Mapping[fx.Node, object]) -> None:
         self.encoded = encoded
         self.egraph = egraph
         self.frozen = frozen
@@ -83,7 +87,7 @@ class _Encoder:
 
     def add(self, node: fx.Node, trace: Trace | None) -> None:
         encoded, egraph = self.encoded, self.egraph
-        inputs = [encoded.terms[x] for x in node.all_input_nodes]
+        inputs: list[Term] = [encoded.terms[x] for x in node.all_input_nodes]
         translated = self._translate(node, trace, inputs)
         ordered = node in encoded.effects.ordered or node in encoded.regions.away
         ordered |= node.op == "output" or (translated is None and has_effect(node, trace))
@@ -92,7 +96,7 @@ class _Encoder:
             node, self._facts(node, inputs, translated, ordered), weight=self.frozen.get(node)
         )
         term = Term(op, inputs + before + (self.last_effect if ordered else []))
-        encoded.terms[node] = egraph.add(term, node)
+        encoded.terms[node] = egraph.add(term, node).having(Original)
         if ordered:
             self.last_effect = [term]
         built: dict[Term, Term] = {}
@@ -135,7 +139,9 @@ class _Encoder:
             return None
         return translated
 
-    def _facts(self, node: fx.Node, inputs: list[Term], translated: Any, ordered: bool) -> Facts:
+    def _facts(
+        self, node: fx.Node, inputs: list[Term], translated: Translation | None, ordered: bool
+    ) -> Facts:
         value, facts = value_of(node), [x.facts for x in inputs]
         if isinstance(translated, Term):
             return translated.facts._replace(backward=any(f.backward for f in facts))

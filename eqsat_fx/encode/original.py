@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import fx
 
@@ -19,7 +18,7 @@ class Original(Operator):
     known: Facts
     parts: list[Term] = field(default_factory=list)
     """The terms that it was translated to, which it costs as much as."""
-    weight: Any = None
+    weight: object = None
     """The value of a frozen input."""
 
     @property

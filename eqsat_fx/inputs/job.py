@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from torch import fx
+
+Stage = Literal["forward", "joint", "inference"]
 
 
 @dataclass(frozen=True)
@@ -12,10 +14,10 @@ class Job:
     """A graph whose nodes carry fake example values, and what is going to happen to it."""
 
     module: fx.GraphModule
-    stage: Literal["forward", "joint", "inference"]
+    stage: Stage
     """A forward graph has yet to go through autograd. A joint one holds its backward."""
     for_inductor: bool = False
     portable: bool = True
     """The result may call torch's own operators only."""
-    frozen: Mapping[str, Any] = field(default_factory=dict)
+    frozen: Mapping[str, object] = field(default_factory=dict)
     """The input nodes whose values never change: their names, and those values."""

@@ -90,7 +90,7 @@ class Comparison:
         after = list(self.choice.chosen.values())
         amounts = {x: _amounts(x, freezing) for x in dict.fromkeys([*before, *after])}
 
-        def total(graph: fx.Graph, terms: list[Term]) -> Totals:
+        def total(graph: fx.Graph, terms: Sequence[Term]) -> Totals:
             kernels, flops, size = (round(sum(amounts[x][i] for x in terms)) for i in range(3))
             seconds = sum(self.choice.costs[x] for x in terms)
             return Totals(len(graph.nodes), kernels, flops, size, seconds)

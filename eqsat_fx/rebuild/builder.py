@@ -20,7 +20,7 @@ from eqsat_fx.rebuild.pinning import copy_as, lasting_copy, tied_to, with_unit_d
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.operators.slices import Slice, split
 from eqsat_fx.rewrites.terms import layout
-from eqsat_fx.rewrites.terms.sizes import Shape, hint, normal, product, shape_of
+from eqsat_fx.rewrites.terms.sizes import Shape, Size, hint, normal, product, shape_of
 from eqsat_fx.rewrites.terms.tensors import is_plain, storages, strides_of, tensors_in
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.walk import reached
@@ -52,16 +52,16 @@ class _Builder:
         self.chosen = chosen
         self.emitter = emitter
         self.values: dict[Term, Emitted] = {}
-        self.reshaped: dict[tuple[Term, Any], Emitted] = {}
+        self.reshaped: dict[tuple[Term, Shape], Emitted] = {}
         self.pinned: dict[fx.Node, Emitted] = {}
         self.owners: dict[int, int] = {}
         """For a storage that no output may take over, the storage it was in the program."""
         self.saved: set[int] = set()
         """Results of new terms that the backward reads, so the caller must not overwrite them."""
-        self.cuts: dict[tuple[Term, Any], list[Term]] = defaultdict(list)
+        self.cuts: dict[tuple[Term, Size], list[Term[Slice]]] = defaultdict(list)
         for term in chosen.values():
             if isinstance(term.op, Slice) and term.requires_grad:
-                self.cuts[term.operands[0], term.op.rows].append(term)
+                self.cuts[term.operands[0], term.op.rows].append(term.having(Slice))
         for node in emitter.inputs:
             self.owners.update((s, s) for s in storages(value_of(node)))
         self.unread = self._unread_inputs() if setting.current().differentiable else []
@@ -71,7 +71,7 @@ class _Builder:
             return
         if isinstance(term.op, Original):
             self.values[term.eclass] = self._original(term.op)
-        elif not (isinstance(term.op, Slice) and self._split(term)):
+        elif not (isinstance(term.op, Slice) and self._split(term.having(Slice))):
             self.values[term.eclass] = result = self._run(term)
             _check(term, result.value)
 
@@ -93,7 +93,7 @@ class _Builder:
         saved.clear()  # a result and its `grad_fn` would keep each other alive
         return result
 
-    def _split(self, term: Term) -> bool:
+    def _split(self, term: Term[Slice]) -> bool:
         """Emits disjoint slices as one split, whose backward is one cat and not a sum of pads."""
         (whole,) = term.operands
         pieces = sorted(self.cuts.pop((whole, term.op.rows), []), key=lambda x: hint(x.op.start))

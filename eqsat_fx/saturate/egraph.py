@@ -78,7 +78,8 @@ class EGraph:
             self.origins.append(origin)
             self.steps.append(step)
             self._heads.append(head)
-            tags = {term.op.name, *_class_names(term.op.__class__)}
+            kind: type = type(term.op)
+            tags = {term.op.name, *_class_names(kind)}
             self._matcher.add(term.number, head, sorted(tags), key[1:])
             self.union(earlier, term)
         return known

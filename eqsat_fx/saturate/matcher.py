@@ -18,7 +18,7 @@ from eqsat_fx.rewrites.laws.rule import Rule
 
 _SPAN = bindings.RustSpan(__name__, 0, 0)
 _DECLARING = threading.Lock()
-_IDLE: dict[tuple[Rule, ...], Any] = {}
+_IDLE: dict[tuple[Rule, ...], bindings.EGraph] = {}
 """The main thread's last database, emptied. Declaring the rules anew takes about 0.1 s."""
 
 
@@ -65,7 +65,7 @@ class Matcher:
         self.phases = {rule.phase for rule in rules}
         self.derives = any(rule.facts for rule in rules)
         self.tags = {t for r in rules for p in r.patterns for node in p.walk() for t in node.tags}
-        self.rows: dict[str, list[Sequence[Any]]] = defaultdict(list)
+        self.rows: dict[str, list[Sequence[int | str]]] = defaultdict(list)
         self.folder = tempfile.TemporaryDirectory(prefix="eqsat-fx-")
         self.rules = tuple(rules)
         self.is_reusable = threading.current_thread() is threading.main_thread()

@@ -67,7 +67,7 @@ class Chain:
         require(term.numel == self.products[0].numel, "the step broadcasts the product")
         require(term.facts.backward == self.products[0].facts.backward, "it is another pass")
         f = opened(term)
-        function, values = _function(term.op, arguments(f))
+        function, values = _function(term.having(Pointwise).op, arguments(f))
         require(term.dtype in FLOATS or function == "positive", "the result is not a float")
         inner = next(x for x in f.operands if x.term in self.names)
         unify(self.values[self.names[inner.term]].axes, inner.axes)

@@ -60,8 +60,8 @@ def mark_pieces(terms: Iterable[Term]) -> None:
     """Tells the links of a chain of concats from its end."""
     for term in (term for term in terms if isinstance(term.op, Concat)):
         for x in term.operands:
-            x.marks += tuple({piece_of(term)}.difference(x.marks))
+            x.marks += tuple({piece_of(term.having(Concat))}.difference(x.marks))
 
 
-def piece_of(whole: Term) -> str:
+def piece_of(whole: Term[Concat]) -> str:
     return f"a piece of a concat of {whole.op.rows} rows"

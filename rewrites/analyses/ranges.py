@@ -79,13 +79,17 @@ class Region:
             row, column = index.digits([op.rows, op.length])
             return self._at(term.operands[0], row * op.width + column + op.start, depth)
         if isinstance(op, Concat):
-            return self._piece(term, index, depth)
+            return self._piece(term.having(Concat), index, depth)
         if isinstance(op, View | Pointwise):
             place = _places(op.signature, index)
             pairs = zip(term.operands, op.signature.operands, strict=True)
             values = [self._at(x, _flat(op.signature, place, on), depth) for x, on in pairs]
-            return values[0] if isinstance(op, View) else self._pointwise(term, values)
-        if isinstance(op, Gather) and (read := self._gathered(term, index, depth)):
+            return (
+                values[0]
+                if isinstance(op, View)
+                else self._pointwise(term.having(Pointwise), values)
+            )
+        if isinstance(op, Gather) and (read := self._gathered(term.having(Gather), index, depth)):
             return self._at(term.operands[0], read, depth)
         if isinstance(op, Gather) or op.name == "cumsum":
             x = term.operands[0]
@@ -93,7 +97,7 @@ class Region:
             return Range(*anywhere[:2]) if isinstance(op, Gather) or anywhere.value == 0 else ANY
         return ANY
 
-    def _gathered(self, term: Term, index: Linear, depth: int) -> Linear | None:
+    def _gathered(self, term: Term[Gather], index: Linear, depth: int) -> Linear | None:
         """The element that a gather reads, if its indices are known."""
         signature = term.op.signature
         place, (read, *labels) = _places(signature, index), signature.operands
@@ -108,7 +112,7 @@ class Region:
         )
         return _flat(signature, place, read)
 
-    def _piece(self, term: Term, index: Linear, depth: int) -> Range:
+    def _piece(self, term: Term[Concat], index: Linear, depth: int) -> Range:
         widths = term.op.widths(term.operands)
         if len(widths) > 4:
             return ANY
@@ -129,7 +133,7 @@ class Region:
             return self._exactly(form)
         return _hull([part for part, _, _ in found])
 
-    def _pointwise(self, term: Term, values: list[Range]) -> Range:
+    def _pointwise(self, term: Term[Pointwise], values: list[Range]) -> Range:
         name = term.op.name
         args = [x if isinstance(x, Range) else self._number(x) for x in term.op.filled(values)]
         if name in ("cast", "detach"):
@@ -217,7 +221,7 @@ def _flat(signature: Signature, place: dict[int, Linear], labels: Sequence[int])
     return Linear.flat([place[i] for i in labels], [signature.sizes[i] for i in labels])
 
 
-def _unit_alpha(term: Term) -> bool:
+def _unit_alpha(term: Term[Pointwise]) -> bool:
     return dict(term.op.keywords).get("alpha", 1) == 1
 
 

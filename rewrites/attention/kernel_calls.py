@@ -207,7 +207,7 @@ class KernelCall:
             forward,
             *forward.operands,
         ]
-        backward = Term(FusedAttentionBackward(forward.op), operands)
+        backward = Term(FusedAttentionBackward(forward.having(FusedAttention).op), operands)
         dq, dk, dv = (
             Indexed(Term(Pick(i, extent(axes), parts.q.dtype), [backward]), axes)
             for i, axes in enumerate(layouts)

@@ -66,6 +66,7 @@ class Parts:
 
     @staticmethod
     def of(opened: Opened) -> "Parts":
+        assert isinstance(opened.op, Partial)
         q, k, bias, keep, *rest = opened.operands
         return Parts(opened.op.recipe, opened.coupled, q, k, bias, keep, rest)
 

@@ -140,7 +140,7 @@ def _summing_in_doubles(term: Term, gathers: Sequence[Term]) -> Term:
     """A gather's backward adds one gradient at a time, where a matmul adds them in blocks."""
     if term.number >= 0:
         return term
-    op = replace(term.op, sums_in=_DOUBLE) if term in gathers else term.op
+    op = replace(term.having(Gather).op, sums_in=_DOUBLE) if term in gathers else term.op
     return Term(op, [_summing_in_doubles(x, gathers) for x in term.operands])
 
 
@@ -169,8 +169,9 @@ def _value(term: Term, depth: int = 32) -> Any:
     """Of a term that depends on frozen weights alone."""
     term = term if term.number < 0 else term.definition
     if term.op.name == "original":
-        weight = term.op.weight
+        weight = getattr(term.op, "weight", None)
         require(type(weight) in (torch.Tensor, torch.nn.Parameter), "the value is not known")
+        assert weight is not None
         require(not weight.is_meta, "the value is not known")
         return weight.detach()
     require(depth and term.op.runnable, "the value is not known")

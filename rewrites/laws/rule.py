@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.terms.patterns import Pattern
@@ -76,7 +76,7 @@ class Match:
     def __init__(self, names: Sequence[str | None], terms: Sequence[Term]) -> None:
         self._terms = dict(zip(names, terms, strict=True))
 
-    def __getattr__(self, name: str) -> Term:
+    def __getattr__(self, name: str) -> Term[Any]:
         return self._terms[name]
 
 

@@ -17,7 +17,7 @@ from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.laws.functions import Function, traced, translated
 from eqsat_fx.rewrites.laws.language import MATCH_WIDTH
 from eqsat_fx.rewrites.operators.constants import number
-from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments, pointwise
+from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments, pointwise, pointwise_in
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, extent, leaves, unified
 from eqsat_fx.rewrites.terms.indexed import Indexed, Labelled, Opened, Structured
 from eqsat_fx.rewrites.terms.patterns import Pattern, Same
@@ -169,11 +169,13 @@ def _with_literals(f: Opened) -> Opened:
         return f
     values = [x if number(x) is None else number(x) for x in arguments(f)]
     operands = [x for x in values if isinstance(x, Indexed)]
-    if len(operands) != 1 or operands[0].dtype != f.op.dtype:
+    if len(operands) != 1 or operands[0].dtype != pointwise_in(f).dtype:
         return f
     if f.op.name in ("add", "mul") and values[0] is not operands[0]:
         values.reverse()
-    return f._replace(op=pointwise(f.op.target, *values).term.op, operands=operands)
+    return f._replace(
+        op=pointwise(pointwise_in(f).target, *values).term.having(Pointwise).op, operands=operands
+    )
 
 
 def _commutes(f: Opened) -> bool:

@@ -184,7 +184,7 @@ def matmul_epilogue(
     products: int,
     epilogue: Epilogue,
     storable: Sequence[str],
-) -> tuple[Term, dict[str, Indexed]]:
+) -> tuple[Term[MatmulEpilogue], dict[str, Indexed]]:
     """The kernel, and a term for each of its values that is `storable`."""
     trains = any(x.term.requires_grad for x in operands)
     results = epilogue.storing(*epilogue.stores, *epilogue.checkpoints * trains).stores

@@ -15,7 +15,15 @@ from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axis, extent, fresh, leaves, union
-from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened, inlined, source
+from eqsat_fx.rewrites.terms.indexed import (
+    UNSIGNED,
+    Indexed,
+    Labelled,
+    Opened,
+    inlined,
+    opened,
+    source,
+)
 from eqsat_fx.rewrites.terms.sizes import hint, runtime
 from eqsat_fx.rewrites.terms.term import Facts, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates, unchanged
@@ -132,7 +140,7 @@ def transposed_reads(term: Term) -> list[int]:
     """The places of the large operands that this loop reads down their columns."""
     if hint(term.numel) < _LARGE or len(term.operands) < 2:
         return []
-    _, operands, result, _ = term.op.open(term)
+    _, operands, result, _ = opened(term)
     read = [x.resolved() for x in operands]
     return [
         i for i, x in enumerate(read) if x.spans(result) and x.axes[-1] is not leaves(result)[-1]
@@ -178,9 +186,14 @@ def loop(term: Term) -> Work:
     return Work(read=read, written=term.nbytes, loops=1)
 
 
-def arguments(opened: Opened) -> list[Any]:
+def pointwise_in(f: Opened) -> Pointwise:
+    assert isinstance(f.op, Pointwise), f"{f.op.name} is not pointwise"
+    return f.op
+
+
+def arguments(f: Opened) -> list[Any]:
     """The arguments of an opened pointwise term: its operands, and numbers."""
-    return opened.op.filled(opened.operands)
+    return pointwise_in(f).filled(f.operands)
 
 
 def _operator(
@@ -220,10 +233,14 @@ def cast(x: Indexed, dtype: torch.dtype) -> Indexed:
     return pointwise(CAST, x, result=dtype, dtype=dtype)
 
 
-def converted(x: Term, dtype: torch.dtype) -> Term:
+def converted(x: Term, dtype: torch.dtype) -> Term[Pointwise]:
     """A cast of the flat value, which leaves its views where they are."""
     flat = Indexed(x, [Axis(x.numel)])
-    return _operator(CAST, [flat], {"dtype": dtype}, dtype, ()).built([flat], flat.axes).term
+    return (
+        _operator(CAST, [flat], {"dtype": dtype}, dtype, ())
+        .built([flat], flat.axes)
+        .term.having(Pointwise)
+    )
 
 
 def add(a: Indexed, b: Any) -> Indexed:

@@ -21,7 +21,16 @@ from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.constants import Constant
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
 from eqsat_fx.rewrites.operators.gather import Gather, Reached, TakeAlong
-from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, if_else, mul, pointwise
+from eqsat_fx.rewrites.operators.pointwise import (
+    Pointwise,
+    add,
+    arguments,
+    div,
+    if_else,
+    mul,
+    pointwise,
+    pointwise_in,
+)
 from eqsat_fx.rewrites.operators.reductions import total
 from eqsat_fx.rewrites.operators.slices import Concat, sliced
 from eqsat_fx.rewrites.terms.axes import (
@@ -68,7 +77,9 @@ def _sides(product: Term, member: Term) -> tuple[Opened, Opened, Indexed]:
 
 def _uniform(f: Opened) -> list[Any]:
     """The arguments of a pointwise term in which nothing is promoted."""
-    where(all(x.dtype in (f.op.dtype, None) for x in f.operands), "an operand is promoted")
+    where(
+        all(x.dtype in (pointwise_in(f).dtype, None) for x in f.operands), "an operand is promoted"
+    )
     where(
         len({x.term.device for x in f.operands if x.dtype}) == 1, "an operand is on another device"
     )
@@ -165,7 +176,7 @@ def move_scale(product: Term, scaled: Term) -> Equalities:
     example=Example(lambda x, w, a, b: x @ (w + a @ b), (2, 9), (9, 9), (9, 2), (2, 9)),
     loses=Loss.CANCELLATION | Loss.RANGE,
 )
-def distribute(product: Term, addition: Term) -> Term:
+def distribute(product: Term, addition: Term[Pointwise]) -> Term:
     f, g, c = _sides(product, addition)
     addends = _uniform(g)
     where(all(isinstance(x, Indexed) and x.dtype for x in addends), "an addend is a number")
@@ -187,7 +198,7 @@ _SHARED = Same()
     example=Example(lambda x, a, b: x @ a + x @ b, (9, 4), (4, 3), (4, 3)),
     loses=Loss.ACCUMULATION,
 )
-def factor(addition: Term, left: Term, right: Term) -> Term:
+def factor(addition: Term[Pointwise], left: Term, right: Term) -> Term:
     f = opened(addition)
     g, h = (x.open(term) for x, term in zip(_uniform(f), (left, right), strict=True))
     (shared, *_) = [x for x in left.operands if x in right.operands]
@@ -241,7 +252,7 @@ def cast_pieces(term: Term, whole: Term) -> Term:
     example=Example(lambda x, i, w: x[(i > 0).long()] @ w, (2, 4), (9,), (4, 3)),
     loses=Loss.GRADIENT_SUM,
 )
-def gather_later(term: Term, gather: Term) -> Term:
+def gather_later(term: Term, gather: Term[Gather]) -> Term:
     worth(_expands(gather), "the gather selects fewer elements than there are")
     f = opened(term)
     i = f.position(gather)
@@ -321,7 +332,7 @@ def sum_of_contraction(reduction: Term, product: Term) -> Term:
     phase="recognise",
     loses=Loss.CANCELLATION | Loss.RANGE,
 )
-def sum_of_linear(reduction: Term, term: Term) -> Term:
+def sum_of_linear(reduction: Term, term: Term[Pointwise]) -> Term:
     worth(_is_linear_in_a_contraction(term), "no contraction would get smaller")
     where(reduction.dtype.is_floating_point, "it may overflow")
     _require_room(reduction, True)

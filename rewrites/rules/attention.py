@@ -23,6 +23,7 @@ from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.constants import constant, number
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.pointwise import (
+    Pointwise,
     add,
     arguments,
     cast,
@@ -195,7 +196,7 @@ def fill_scores(term: Term, scores: Term) -> Term:
         lambda q, k, v, b: (q @ k.mT + b).clamp_min(-1e35).softmax(-1) @ v, *QKV, (5, 6)
     ),
 )
-def floor_scores(term: Term, scores: Term) -> Term:
+def floor_scores(term: Term[Pointwise], scores: Term) -> Term:
     f, parts, place, (floor, *ceiling) = step(term, scores)
     least = number(floor)
     where(place == 0 or term.op.name == "maximum", "the scores are the bound")
@@ -265,7 +266,7 @@ def softmax_of_scores(softmax: Term, scores: Term) -> Term:
         lambda q, k, v: torch.dropout((q @ k.mT).softmax(-1), 0.1, True) @ v, *QKV, device="cuda"
     ),
 )
-def drop_weights(dropout: Term, weights: Term) -> Term:
+def drop_weights(dropout: Term[Dropout], weights: Term[Weights]) -> Term:
     f = opened(weights)
     where(not weights.op.recipe.dropout, "the weights are dropped twice")
     parts = Parts.of(f).but(dropout=dropout.op.probability, draw=dropout.op.draw)

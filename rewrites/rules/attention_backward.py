@@ -110,7 +110,7 @@ def _conjuncts(x: Indexed, wanted: bool = True) -> Iterator[tuple[Indexed, bool]
     law="dscores * c, cast(dscores) and where(keep, dscores, 0) are dscores",
     example=EXAMPLE,
 )
-def follow_scores_gradient(term: Term, partial: Term) -> Term:
+def follow_scores_gradient(term: Term, partial: Term[ScoresGradient]) -> Term:
     f, parts, place, others = step(term, partial)
     factor, unmasked = partial.op.factor, partial.op.unmasked
     where(term.numel == partial.numel, "the gradient is broadcast")
@@ -123,7 +123,7 @@ def follow_scores_gradient(term: Term, partial: Term) -> Term:
             where(found, "the mask is not the forward's")
             unmasked |= found
     elif others:
-        scale = number(others[0])
+        scale = number(others[0]) or 0
         where(scale and (place == 0 or term.op.name == "mul"), "the scale is not a known number")
         factor = factor * scale if term.op.name == "mul" else factor / scale
     return parts.as_term(
@@ -143,7 +143,7 @@ def _queries(parts: Parts) -> Axes:
     example=EXAMPLE,
     phase="kernels",
 )
-def fuse_score_gradients(product: Term, partial: Term) -> Equalities:
+def fuse_score_gradients(product: Term, partial: Term[ScoresGradient]) -> Equalities:
     f = opened(product)
     i = f.position(partial)
     parts, other = Parts.of(f.operands[i].open(partial)), f.operands[1 - i]

@@ -120,7 +120,7 @@ def batch_split(matches: Sequence[Match]) -> Equalities:
     return _unstacked(members)
 
 
-def _sharing(term: Term, position: int) -> Hashable:
+def _sharing(term: Term[Contract], position: int) -> Hashable:
     sizes, operands, _, summed = term.op.signature
     layout = tuple((sizes[i], i in summed) for i in operands[position])
     return (
@@ -160,7 +160,7 @@ def merge_siblings(matches: Sequence[Match]) -> Equalities:
     families: dict[Hashable, dict[Term, Term]] = defaultdict(dict)
     for term in _one_of_each(x.product for x in matches):
         for position in (0, 1):
-            families[_sharing(term, position)].setdefault(term.eclass, term)
+            families[_sharing(term.having(Contract), position)].setdefault(term.eclass, term)
     for key, siblings in families.items():
         if len(siblings) > 1:
             try:

@@ -29,7 +29,7 @@ _DEPTHS = [f"a slice that has passed {n} concats" for n in (1, 2, 3)]
     law="x[a:b][c:d] = x[a+c:a+d]",
     example=Example(lambda x: x[:, 1:7].split(2, 1)[1].sin(), (3, 8)),
 )
-def slice_of_slice(outer: Term, inner: Term) -> Term:
+def slice_of_slice(outer: Term[Slice], inner: Term[Slice]) -> Term:
     where(outer.op.rows == inner.op.rows, "the slices cut different axes")
     bounded(inner.definition is inner, "the inner slice is not the program's own")
     start = inner.op.start
@@ -117,7 +117,7 @@ def concat_of_concat(matches: Sequence[Match]) -> Term:
 )
 def join_slices(matches: Sequence[Match]) -> Term:
     whole = matches[0].whole
-    slices: dict[Term, list[Term]] = defaultdict(list)
+    slices: dict[Term, list[Term[Slice]]] = defaultdict(list)
     for part in (x.part for x in matches):
         slices[part.eclass].append(part)
     rows, pieces, joined = whole.op.rows, whole.operands, []
@@ -133,8 +133,8 @@ def join_slices(matches: Sequence[Match]) -> Term:
 
 
 def _run(
-    last: Term, later: Iterable[Term], slices: dict[Term, list[Term]], rows: Size
-) -> Iterator[Term]:
+    last: Term[Slice], later: Iterable[Term], slices: dict[Term, list[Term[Slice]]], rows: Size
+) -> Iterator[Term[Slice]]:
     yield last
     for piece in later:
         following = [part for part in slices[piece] if _continues(last, part, rows)]
@@ -144,12 +144,12 @@ def _run(
         yield last
 
 
-def _continues(a: Term, b: Term, rows: Size) -> bool:
+def _continues(a: Term[Slice], b: Term[Slice], rows: Size) -> bool:
     adjacent = a.operands == b.operands and (a.op.rows, a.op.stop) == (b.op.rows, b.op.start)
     return adjacent and (a.op.rows == rows or a.numel == b.numel)
 
 
-def _joined(run: Sequence[Term], rows: Size) -> Term:
+def _joined(run: Sequence[Term[Slice]], rows: Size) -> Term:
     cut = run[0].op
     whole = columns(run[0].operands[0], cut.rows, cut.start, run[-1].op.stop)
     if cut.rows == rows:

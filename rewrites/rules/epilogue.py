@@ -90,7 +90,7 @@ def scale_in_matmul(addition: Term, scaling: Term, product: Term) -> Term:
     law="x @ w = accumulator(x, w), where a Triton kernel can run",
     example=GATED,
 )
-def start_epilogue(reader: Term, product: Term) -> Equalities:
+def start_epilogue(reader: Term, product: Term[Contract]) -> Equalities:
     where(has_kernel(product), "no kernel of ours can run here")
     _, (x, w), _, over = opened(product)
     groups = plan(x.axes, w.axes, over)

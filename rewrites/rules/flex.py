@@ -11,6 +11,7 @@ from eqsat_fx.rewrites.analyses.bands import Band, Inside, band_of
 from eqsat_fx.rewrites.analyses.linear import Order
 from eqsat_fx.rewrites.analyses.ranges import Region
 from eqsat_fx.rewrites.attention.flex import BLOCK, FlexAttention
+from eqsat_fx.rewrites.attention.fused import FusedAttention
 from eqsat_fx.rewrites.attention.kernel_calls import Dimensions, KernelCall, free_axes
 from eqsat_fx.rewrites.attention.masks import Masking, maskings
 from eqsat_fx.rewrites.attention.partial import MASKING, MODERATE, Attention, Parts
@@ -34,7 +35,9 @@ class FlexCall(KernelCall):
 
     def forward(self) -> Term:
         fused, recipe = super().forward(), self.parts.recipe
-        op = FlexAttention(fused.op.shapes, recipe.scale, recipe.cap, self.band)
+        op = FlexAttention(
+            fused.having(FusedAttention).op.shapes, recipe.scale, recipe.cap, self.band
+        )
         return Term(op, fused.operands)
 
 

@@ -10,7 +10,7 @@ from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.convolution import Convolve
-from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul
+from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul, pointwise_in
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, opened, source
 from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
@@ -26,7 +26,8 @@ def _with_frozen(f: Opened) -> tuple[Indexed, Any]:
         a, b = b, a
     where(_is_frozen(b) and not _is_frozen(a), "no argument is frozen")
     where(
-        f.op.dtype.is_floating_point and {x.dtype for x in f.operands} == {f.op.dtype},
+        pointwise_in(f).dtype.is_floating_point
+        and {x.dtype for x in f.operands} == {pointwise_in(f).dtype},
         "it promotes",
     )
     where(len({x.term.device for x in f.operands}) == 1, "an operand is on another device")

@@ -21,7 +21,7 @@ family = Family("noop", phase="views", exact=True, loses=Loss.NONE)
     example=Example(lambda x: x.view(x.shape).clone().expand(x.shape).sin(), (3, 4)),
     replaces=True,
 )
-def identity_view(view: Term) -> Term:
+def identity_view(view: Term[View]) -> Term:
     where(view.op.is_identity, "the view moves or repeats elements")
     return view.operands[0]
 
@@ -43,7 +43,7 @@ def compose_views(outer: Term) -> Term:
     example=Example(lambda x: x.select(1, 0).sin(), (3, 1, 4)),
     replaces=True,
 )
-def whole_slice(part: Term) -> Term:
+def whole_slice(part: Term[Slice]) -> Term:
     where(part.op.length == part.op.width, "the slice leaves something out")
     return part.operands[0]
 

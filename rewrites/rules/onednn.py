@@ -75,7 +75,7 @@ def onednn_linear(addition: Term, product: Term) -> Term:
     example=Example(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, *[(2, 300, 64)] * 3),
     prominence=-1,
 )
-def onednn_attention(result: Term, kernel: Term) -> Term:
+def onednn_attention(result: Term[Pick], kernel: Term[FusedAttention]) -> Term:
     _require_onednn(result)
     op = kernel.op
     where(result.op.index == 0 and not op.dropout, "this is not the plain result")

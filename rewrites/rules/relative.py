@@ -29,7 +29,7 @@ def _buckets(rows: int, keys: int, count: int) -> torch.Tensor:
     keeps_gradients=False,  # before autograd, nothing can make Inductor store the short vector
     defines=True,
 )
-def look_up_offsets(gather: Term) -> Term:
+def look_up_offsets(gather: Term[Gather]) -> Term:
     where(len(gather.operands) == 2 and not gather.op.is_regular, "it is no table lookup")
     f = opened(gather)
     table, index = f.operands

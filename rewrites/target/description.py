@@ -81,7 +81,7 @@ class Target:
             fields = json.loads(Path(path).read_bytes())
             if not isinstance(fields, dict) or fields.pop("version", None) != VERSION:
                 raise ValueError(f'it has no "version": {VERSION}')
-            return Target(**fields | {"rates": Rates(**fields.get("rates", {}))})
+            return Target(rates=Rates(**fields.pop("rates", {})), **fields)
         except OSError as error:
             raise ValueError(f"the target {path} cannot be read: {error.strerror}") from error
         except (TypeError, ValueError) as error:

@@ -55,12 +55,12 @@ class Indexed:
 
     def open(self, member: Term) -> Opened:
         """Looks inside `member`, a term of this e-class, in the same axes."""
-        opened = member.op.open(member)
-        unify(self._axes, opened.result)
-        return opened
+        inside = opened(member)
+        unify(self._axes, inside.result)
+        return inside
 
     def can_open(self, member: Term) -> bool:
-        return compatible(self._axes, member.op.open(member).result)
+        return compatible(self._axes, opened(member).result)
 
     def resolved(self, keeping: Axes = ()) -> Indexed:
         """The value behind any views, short of a view that supplies one of the axes `keeping`."""
@@ -117,7 +117,7 @@ class Indexed:
 class Opened(NamedTuple):
     """A term taken apart along fresh axes."""
 
-    op: Any
+    op: Structured
     operands: list[Indexed]
     result: Axes
     coupled: Axes
@@ -143,6 +143,7 @@ class Structured(Operator):
 
 
 def opened(term: Term) -> Opened:
+    assert isinstance(term.op, Structured), f"{term} has no axes"
     return term.op.open(term)
 
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from eqsat_fx.rewrites import setting
 
-Size: TypeAlias = Any
+Size: TypeAlias = int | sympy.Expr
 """An `int`, or an expanded sympy expression, so that `==` means equal for all sizes."""
 Shape: TypeAlias = tuple[Size, ...]
 
@@ -71,7 +71,7 @@ def supposing(sizes: Callable[[Size], int]) -> Iterator[None]:
 
 
 def symbols_in(sizes: Iterable[Size]) -> list[sympy.Symbol]:
-    found = {s for size in set(sizes) if type(size) is not int for s in size.free_symbols}
+    found = {s for size in set(sizes) if not isinstance(size, int) for s in size.free_symbols}
     return sorted(found, key=str)
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Final, Generic, NamedTuple, cast
 
 import torch
+from typing_extensions import TypeVar
 
 from eqsat_fx.rewrites.terms.patterns import Operand, Pattern
 from eqsat_fx.rewrites.terms.sizes import Size, hint
@@ -132,7 +133,11 @@ class Operator:
         return cls.of().using(*operands, **bound)
 
 
-class Term:
+Kind = TypeVar("Kind", bound=Operator)
+Op = TypeVar("Op", bound=Operator, default=Operator, covariant=True)
+
+
+class Term(Generic[Op]):
     """An e-node, which also serves as a handle on its e-class.
 
     Rules build terms freely. One gets a number, and joins the e-graph, when a rule returns it.
@@ -149,13 +154,13 @@ class Term:
         "parent",
     )
 
-    def __init__(self, op: Operator, operands: Sequence[Term] = ()) -> None:
-        self.op: Any = op
+    def __init__(self, op: Op, operands: Sequence[Term] = ()) -> None:
+        self.op: Final = op
         self._operands = tuple(operands)
         self._facts = op.facts(self._operands)
-        self._definition = self
+        self._definition: Term = self
         self.number = -1
-        self.parent = self
+        self.parent: Term = self
         self.is_batched = False
         """Descends from a batching step. Batching it again would never end."""
         self.marks: tuple[str, ...] = ()
@@ -164,7 +169,7 @@ class Term:
     @property
     def eclass(self) -> Term:
         """The oldest term known to equal this one."""
-        term = self
+        term: Term = self
         while term.parent is not term:
             term.parent = term.parent.parent
             term = term.parent
@@ -206,6 +211,11 @@ class Term:
     @property
     def nbytes(self) -> int:
         return hint(self.numel) * self.dtype.itemsize if self.dtype else 0
+
+    def having(self, kind: type[Kind]) -> Term[Kind]:
+        """This term, whose operator the caller knows to be of that kind."""
+        assert isinstance(self.op, kind), f"{self} is no {kind.__name__}"
+        return cast("Term[Kind]", self)
 
     def equals(self, other: Term) -> bool:
         return self.eclass is other.eclass
