@@ -24,7 +24,7 @@ test: $(VENV)/.with-dev
 test-torch:
 	$(MAKE) test TORCH=$(if $(VERSION),torch==$(VERSION),torch) VENV=.venv-torch-$(or $(VERSION),newest)
 
-# 10,000 random programs, and every rule on twenty times the inputs: make fuzz ARGS="--seed 50000"
+# 20,000 random programs, and every rule on twenty times the inputs: make fuzz ARGS="--seed 50000"
 fuzz: $(VENV)/.with-dev
 	$(BIN)/python -m tests.soundness.fuzz $(ARGS)
 	EQSAT_ROUNDS=20 $(BIN)/pytest -n 2 tests/soundness/test_rules.py

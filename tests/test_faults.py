@@ -87,7 +87,7 @@ def test_cost_model_that_gives_nonsense():
 _numbers = itertools.count(1)
 
 
-@user_rule(named("sin", "add"), law="x = (x + n) - n", example=EXAMPLE)
+@user_rule.rule(match(term=named("sin", "add")), law="x = (x + n) - n", example=EXAMPLE)
 def explosive(term):
     f = opened(term)
     for n in itertools.islice(_numbers, 4):

@@ -8,6 +8,7 @@ from eqsat_fx.encode.original import Original
 from eqsat_fx.extract.cost import CostModel
 from eqsat_fx.extract.graph import CostGraph, ENode
 from eqsat_fx.extract.solve import extract
+from eqsat_fx.rewrites.analyses.demand import RETURNED
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.indexed import Copy, View
 from eqsat_fx.rewrites.terms.sizes import Size
@@ -127,8 +128,9 @@ def _unforeseen_copy(term: Term) -> Term | None:
         return None
     unfused = _is_fusible(expected) and not _is_fusible(term)
     transposed = isinstance(term.op, View) and term.op.transposes
+    pinned = isinstance(term.op, Slice) and RETURNED in term.eclass.marks
     stored = term.operands[0] if isinstance(term.op, View) else term
-    return Term(Copy(), [stored]) if unfused or transposed else None
+    return Term(Copy(), [stored]) if unfused or transposed or pinned else None
 
 
 def _reorders_gradient(term: Term) -> bool:

@@ -70,6 +70,8 @@ def encode(
     for mark in (demand.mark_needed, demand.mark_summed_away, demand.mark_pieces):
         mark(translated)
     demand.mark_detached(readers_first)
+    results = (encoded.terms[node] for node in encoded.effects.escaping)
+    demand.mark_returned(term for term in results if term.dtype is not None)
     return encoded
 
 

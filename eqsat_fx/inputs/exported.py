@@ -47,6 +47,8 @@ def _holding(function: Callable[..., Any]) -> nn.Module:
 
 def _named_forward(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.export` records the source lines of functions that are called `forward` only."""
+    if isinstance(function, types.BuiltinFunctionType):  # it has no signature for export to read
+        return lambda *args, **kwargs: function(*args, **kwargs)
     if not isinstance(function, types.FunctionType):
         return function
     code = function.__code__.replace(co_name="forward")

@@ -8,6 +8,7 @@ from torch import fx
 
 from eqsat_fx.rewrites.laws.language import MERGED
 from eqsat_fx.rewrites.laws.rule import Rule
+from eqsat_fx.rewrites.terms.indexed import View
 from eqsat_fx.rewrites.terms.term import Operator, Term
 from eqsat_fx.saturate.matcher import Matcher
 
@@ -95,9 +96,20 @@ class EGraph:
         defines, definition = old.definition is old, new.definition
         self.union(old, new)
         if defines:
-            old.definition = new if definition is old else definition
+            self.define(old, new if definition is old else definition)
         self.retired.add(old)
         self._matcher.retire(old.number)
+
+    @staticmethod
+    def define(old: Term, new: Term) -> None:
+        """Unless each would be a view of the other, which would hide both from analyses."""
+        term, seen = new, set()
+        while isinstance(term.op, View) and term not in seen:
+            seen.add(term)
+            if term.operands[0] is old.eclass:
+                return
+            term = term.operands[0].definition
+        old.definition = new
 
     def search(self, phases: Iterable[str]) -> list[tuple[Rule, tuple[Term, ...]]]:
         """The new matches of the rules of `phases`, in the order of the program."""

@@ -115,5 +115,5 @@ class Saturation:
         defines = rule.defines or (old.is_batched and isinstance(old.op, Concat))
         defines |= rule.defines_new and is_new
         if merged and defines and old.definition is old:
-            old.definition = new
+            self.egraph.define(old, new)
         return merged

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from eqsat_fx.rewrites.operators.slices import Concat
+from eqsat_fx.rewrites.operators.slices import Concat, Slice
 from eqsat_fx.rewrites.terms.indexed import View, source
 from eqsat_fx.rewrites.terms.term import Term
 
@@ -54,6 +54,15 @@ def mark_summed_away(readers_first: Iterable[Term]) -> None:
         elif term.op.fusible and len(term.operands) > 1:
             is_outer = all(source(x).numel != term.numel for x in term.operands)
             term.eclass.marks += (SUMMED_AWAY,) * is_outer
+
+
+RETURNED = "returned in storage of its own"
+
+
+def mark_returned(results: Iterable[Term]) -> None:
+    """As a piece of a larger value, one of these would have to be copied."""
+    for term in results:
+        term.eclass.marks += (RETURNED,) * (not isinstance(source(term).op, Slice))
 
 
 def mark_pieces(terms: Iterable[Term]) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch._functorch import config as autograd_config
 from torch._inductor.fx_passes import post_grad
 
-from eqsat_fx import OptimizationWarning, backend, engine, pipeline
+from eqsat_fx import OptimizationWarning, engine, pipeline
+from eqsat_fx.backend import compilation
 from eqsat_fx.saturate import saturation
 from tests.checking import NewReports
 
@@ -68,7 +69,7 @@ def slow(patch, owner, name):
 
     patch.setattr(owner, name, late)
     time = SimpleNamespace(monotonic=lambda: clock[0], perf_counter=lambda: clock[0])
-    for module in (backend, engine, saturation):
+    for module in (compilation, engine, saturation):
         patch.setattr(module, "time", time)
 
 

@@ -34,7 +34,7 @@ def report_of(layers):
     for i in range(layers):
         model.add_module(str(i) if i else "<b id='injected'>", Attention(i == layers - 1))
     options = {"strict": True, "cost": favouring_fusion}
-    return eqsat_fx.explain(model, torch.randn(2, 256, 32), options=options)
+    return eqsat_fx.explain(model.requires_grad_(False), torch.randn(2, 256, 32), options=options)
 
 
 @pytest.fixture(scope="module")

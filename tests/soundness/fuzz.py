@@ -1,4 +1,4 @@
-"""Random programs against eager: `python -m tests.soundness.fuzz --count 10000`."""
+"""Random programs against eager: `python -m tests.soundness.fuzz --count 20000`."""
 
 import argparse
 import gc
@@ -260,7 +260,7 @@ def shrunk(case, attempts=60):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
-    parser.add_argument("--count", type=int, default=10_000)
+    parser.add_argument("--count", type=int, default=20_000)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--compiled", type=float, default=0.05, help="share run by torch.compile")
     parser.add_argument("--inductor", type=float, default=0, help="share compiled by Inductor too")

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import eqsat_fx
+from eqsat_fx.extract.cost.analytic import estimate
 from eqsat_fx.extract.cost.measured import measured
 from eqsat_fx.rewrites.operators.constants import positions
 from eqsat_fx.rewrites.operators.pointwise import add
@@ -142,22 +143,17 @@ def test_an_unusable_cache_folder_is_not_fatal(tmp_path, monkeypatch, timed):
     assert products(timed)
 
 
-def pointwise_term(device):
-    return add(positions(fresh([2**20]), torch.device(device)), 1).term
-
-
-def test_fused_work_is_put_on_the_clocks_scale(tmp_path, monkeypatch):
-    costs = []
-    for seconds in (1e-3, 4e-3):
-        monkeypatch.setenv("EQSAT_FX_CACHE", str(tmp_path / str(seconds)))
-        monkeypatch.setattr(Kernel, "seconds", lambda *_, seconds=seconds: seconds)
-        costs.append(measured()(pointwise_term("cpu")))
-    assert costs[1] == pytest.approx(4 * costs[0], rel=1e-2)
+def test_fused_work_keeps_its_estimate(timed):
+    term = add(positions(fresh([2**20]), torch.device("cpu")), 1).term
+    assert measured()(term) == estimate(term) > 0
+    assert not timed
 
 
 def test_a_device_that_is_not_there_is_named():
+    function, args = chain()()
+    args = [x.to("meta") for x in args]
     with pytest.raises(ValueError, match="on meta, which this machine lacks"):
-        measured()(pointwise_term("meta"))
+        eqsat_fx.optimize(function, args, cost="measured", numerics="fast", strict=True)
 
 
 @pytest.mark.parametrize("banned, fused", [("fused_attention", False), ("softmax", True)])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from bench.workloads.spellings import CASES as SPELLINGS
-from eqsat_fx.rewrites.attention import blocked_backward
+from eqsat_fx.kernels.cpu import blocked_backward
 from tests.oracle import differences
 from tests.rebuilt import FUSED, Optimized, Rebuilt
 from tests.soundness.costs import random_costs
@@ -431,7 +431,7 @@ def test_learned_bias_gets_its_gradient_in_blocks(mask, bias_shape, monkeypatch)
             left_padding(),
         )
 
-    monkeypatch.setattr(blocked_backward, "_BLOCK", 20 * L)
+    monkeypatch.setattr(blocked_backward, "BLOCK", 20 * L)
     wrap = Rebuilt(cost=lambda operation: float(operation.name == "contract"))
     assert differences(make, wrap, True) == []
     assert (wrap.operators[FUSED], wrap.operators["blocked_attention_backward"]) == (1, 1)

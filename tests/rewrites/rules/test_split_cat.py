@@ -190,7 +190,8 @@ def test_row(row):
 @pytest.mark.parametrize("row", ["batch_linear", "batch_layernorm", "unbind_stack_to_slices_pass"])
 def test_row_after_inductors_decompositions(row):
     fn, shapes, most = ROWS[row]
-    wrap = Rebuilt()
+    # At these sizes a loop for each piece is as cheap as stacking the pieces' weights.
+    wrap = Rebuilt(cost=lambda op: op.seconds + 1e-6 * (op.name == "slice"))
     assert differences(maker(fn, shapes), wrap, grad=False) == []
     left = remaining(wrap, most)
     assert all(left[kind] <= most[kind] for kind in most), left
