@@ -31,10 +31,9 @@ def measured(settled: Collection[Term] = (), deadline: float = math.inf) -> Cost
         expected = estimate(term)
         if not (expected and term.op.library) or isinstance(term.op, FlexAttention):
             return expected
-        work, decided = (
-            term.op.work(term),
-            term.eclass in settled and source(term).eclass in settled,
-        )
+        _require_present(term.device)
+        work = term.op.work(term)
+        decided = term.eclass in settled and source(term).eclass in settled
         if decided or expected > MAX_SECONDS or work.read + work.written > MAX_BYTES:
             return expected
         return clock.term_seconds(term) or expected
@@ -89,8 +88,11 @@ class _Clock:
         return self.timings.get(key) or self.timings.add(key, kernel.seconds(device))
 
 
-def _key(kernel: Kernel, device: torch.device) -> str:
+def _require_present(device: torch.device) -> None:
     present = torch.accelerator.current_accelerator(check_available=True)
     if device.type != "cpu" and (present is None or present.type != device.type):
         raise ValueError(f'cost="measured" runs kernels on {device}, which this machine lacks')
+
+
+def _key(kernel: Kernel, device: torch.device) -> str:
     return repr((device_name(device), conditions(device), kernel))

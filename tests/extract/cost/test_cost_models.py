@@ -153,7 +153,7 @@ def test_a_device_that_is_not_there_is_named():
     function, args = chain()()
     args = [x.to("meta") for x in args]
     with pytest.raises(ValueError, match="on meta, which this machine lacks"):
-        eqsat_fx.optimize(function, args, cost="measured", numerics="fast", strict=True)
+        eqsat_fx.optimize(function, args, cost="measured", strict=True)
 
 
 @pytest.mark.parametrize("banned, fused", [("fused_attention", False), ("softmax", True)])
