@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from eqsat_fx.internals import size_functions
 from eqsat_fx.rewrites import setting
 
 Size: TypeAlias = int | sympy.Expr
@@ -93,8 +94,14 @@ def runtime(size: Size) -> Any:
 
 @lru_cache(maxsize=8192)
 def _expanded(size: sympy.Expr) -> Size:
-    size = sympy.expand(size)
+    size = sympy.expand(size.replace(size_functions.FloorDiv, _floor_division))
     return int(size) if size.is_Integer else size
+
+
+def _floor_division(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
+    """torch leaves some exact divisions standing, such as `n**2 // n`."""
+    exact = _cancelled(a, b)
+    return size_functions.FloorDiv(a, b) if exact is None else sympy.sympify(exact)
 
 
 @lru_cache(maxsize=8192)
