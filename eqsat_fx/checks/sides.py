@@ -34,7 +34,7 @@ class Sides:
     """New nodes that are trusted, which only blaming a rule needs."""
     new: list[fx.Node]
     anchors: dict[fx.Node, fx.Node]
-    """New nodes that are not run, and the node of the program that stands for each."""
+    """Nodes that are not run, and the node of the program that stands for each."""
     pairs: Sequence[Pair]
 
     def __len__(self) -> int:
@@ -80,6 +80,7 @@ def _literal(value: Any) -> Any:
 class Cutter:
     def __init__(self, encoded: Encoded) -> None:
         self.position = {node: i for i, node in enumerate(encoded.graph.nodes)}
+        self.terms = encoded.terms
         self.known: set[fx.Node] = set()
         """Nodes that rules can see into. About the others they can assume nothing."""
         self.data: set[fx.Node] = set()
@@ -120,9 +121,19 @@ class Cutter:
             marks |= {anchors[x]: marks.get(anchors[x], 0) | mark for x in nodes if x in read}
         computed = self.known if whole else own
         operands, old = self._upstream(marks, computed)
+        twins = self._twins(operands)
+        operands, old, read = [x for x in operands if x not in twins], [*twins, *old], read | twins
         return Sides(
             operands, old, [*reference], [x for x in new if x not in reference], read, pairs
         )
+
+    def _twins(self, operands: Sequence[fx.Node]) -> dict[fx.Node, fx.Node]:
+        """Unknown nodes that are the same as an earlier one, as two reads of an attribute are."""
+        first: dict[object, fx.Node] = {}
+        unknown = [x for x in operands if x not in self.known]
+        keys = (x.target if x.op == "get_attr" else self.terms[x].eclass for x in unknown)
+        found = {x: first.setdefault(key, x) for x, key in zip(unknown, keys, strict=True)}
+        return {x: same for x, same in found.items() if x is not same}
 
     def _upstream(
         self, read: Mapping[fx.Node, int], computed: set[fx.Node]

@@ -127,7 +127,8 @@ def _unforeseen_copy(term: Term) -> Term | None:
     if term is expected or term.dtype is None:
         return None
     unfused = _is_fusible(expected) and not _is_fusible(term)
-    transposed = isinstance(term.op, View) and term.op.transposes
+    view = term.operands[0].definition if isinstance(term.op, Slice) else term
+    transposed = isinstance(view.op, View) and view.op.transposes
     pinned = isinstance(term.op, Slice) and RETURNED in term.eclass.marks
     stored = term.operands[0] if isinstance(term.op, View) else term
     return Term(Copy(), [stored]) if unfused or transposed or pinned else None

@@ -163,9 +163,11 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     rounds_alike = _on_cpu(whole) and recipe.resolution <= _kernel_step(whole) and not is_rounded
     if recipe.added:
         ambiguous = not exact_fill and (training or not rounds_alike or recipe.fill > -1e8)
-        if ambiguous or (training and not rounds_alike):
-            if _can_recompute(whole) and not is_rounded:
-                return replace(masking, mask=firm, recomputed=_dead(whole.bias, whole))
+        differs = ambiguous or (training and not rounds_alike)
+        may_differ = differs or (training and _may_keep_scores(whole))
+        if may_differ and _can_recompute(whole) and not is_rounded:
+            return replace(masking, mask=firm, recomputed=_dead(whole.bias, whole))
+        if differs:
             lost = not training and -recipe.fill * _sum_step(whole) > ABSORBED
             require(exact_fill or lost, "the kernel cannot reproduce eager in a wholly masked row")
 
@@ -189,6 +191,12 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     return _with_shares(masking, whole, peak) if training and recipe.added else masking
 
 
+def _may_keep_scores(parts: Parts) -> bool:
+    """Large scores outlast a mask such as -1e9, so its ties are not those of the mask alone."""
+    is_firm = -math.inf < bounds(parts.bias).low <= ABSORBING
+    return setting.current().accurate and not is_firm
+
+
 def _needs_live_queries(parts: Parts, exact_fill: bool, rounds_alike: bool) -> bool:
     """True if the query of a wholly filled row may reach the result. It may hold anything."""
     recipe = parts.recipe
@@ -206,14 +214,14 @@ def _without_peaks(masking: Masking, parts: Parts, peak: Indexed) -> Masking:
     if not parts.recipe.added:
         return replace(masking, mask=mask)
     twin = Axis(2) if parts.k.term.requires_grad else None
-    return replace(masking, mask=mask, absorbed=_absorbs(peak, _sum_step(parts)), twin=twin)
+    return replace(masking, mask=mask, absorbed=_absorbs(peak, _sum_step(parts), parts), twin=twin)
 
 
 def _with_shares(masking: Masking, parts: Parts, peak: Indexed) -> Masking:
     """The logsumexp loses all of log n in an absorbed row, and a part of it in a blurred one."""
     assert masking.mask is not None
     step, mask = _kernel_step(parts), masking.mask
-    absorbed = _absorbs(peak, step)
+    absorbed = _absorbs(peak, step, parts)
     if setting.current().accurate:
         large = compare("gt", pointwise(aten.abs.default, peak), _BLURRED / step)
         mask = _shifted(mask, if_else(conjunction(large, negation(absorbed)), peak, 0))
@@ -269,9 +277,26 @@ def stored(bias: Indexed, parts: Parts) -> Indexed:
     return bias.stored([*order, *union(*matrix)])
 
 
-def _absorbs(mask: Indexed, resolution: float) -> Indexed:
-    """Where adding `mask` leaves nothing of a score."""
-    return compare("gt", pointwise(aten.abs.default, mask), ABSORBED / resolution)
+def _absorbs(mask: Indexed, resolution: float, parts: Parts) -> Indexed:
+    """Where adding `mask` leaves nothing of a score. Elsewhere the scores keep all their digits."""
+    size = pointwise(aten.abs.default, mask)
+    absorbs = compare("gt", size, ABSORBED / resolution)
+    if not _may_keep_scores(parts):
+        return absorbs
+    reach = mul(_greatest_score(parts, mask.axes), 4 / resolution)
+    return conjunction(absorbs, negation(compare("gt", reach, cast(size, reach.dtype))))
+
+
+def _greatest_score(parts: Parts, kept: Axes) -> Indexed:
+    """A bound on the size of the scores, by the longest query and key, for each of `kept`."""
+
+    def longest(x: Indexed) -> Indexed:
+        x = cast(_detached(x), torch.promote_types(x.dtype, torch.float32))
+        squares = total(mul(x, x), parts.depth)
+        over = without(squares.axes, without(kept, parts.keys))
+        return pointwise(aten.sqrt.default, reduce("amax", squares, over) if over else squares)
+
+    return mul(mul(longest(parts.q), longest(parts.k)), abs(parts.recipe.scale))
 
 
 def _dead(bias: Indexed, parts: Parts) -> Indexed:

@@ -9,8 +9,16 @@ import torch
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, extent, fresh, leaves, union, without
-from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened, Structured, source
-from eqsat_fx.rewrites.terms.sizes import Shape, Size, hint, product, runtime
+from eqsat_fx.rewrites.terms.indexed import (
+    UNSIGNED,
+    Copy,
+    Indexed,
+    Labelled,
+    Opened,
+    Structured,
+    source,
+)
+from eqsat_fx.rewrites.terms.sizes import Shape, Size, hint, normal, product, runtime
 from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
@@ -54,6 +62,9 @@ class Gather(Labelled):
             x = layout.grouped(x, axes, [[axis] for axis in (*before, *coupled, *after)])
         x = layout.reshaped(x, [*(a.size for a in before), *self.extents, *(a.size for a in after)])
         made = without(result, axes)
+        is_strided = after and hint(normal(x.stride(-1))) > 1
+        if is_strided and hint(extent(made)) > hint(extent(coupled)):
+            x = Copy().run(x)  # or each row is collected, element by element, each time it is read
         if self.target is aten.index_select.default:
             return x.index_select(len(before), layout.grouped(indices[0], index_axes[0], [made]))
         dims = [[axis] for axis in made] or [[]]

@@ -20,6 +20,7 @@ from eqsat_fx.rewrites.operators.pointwise import mul
 from eqsat_fx.rewrites.operators.slices import Slice
 from tests.checks.mutants import MUTANTS, attention, causal, on_operand, plant
 from tests.rebuilt import Rebuilt
+from tests.soundness.costs import random_costs
 
 
 def fusing(operation):
@@ -199,3 +200,12 @@ def test_the_option():
     assert report_on(attention, *QKV, check=False).checks is None
     with pytest.raises(ValueError, match="check must be True or False"):
         Options(check="no")
+
+
+def test_two_reads_of_one_attribute_get_the_same_values():
+    places = torch.arange(42).view(7, 6) % 5
+    traced = torch.fx.symbolic_trace(lambda x: torch.stack([x[places], x[places]], -2))
+    for seed in range(8):
+        with random_costs(seed, favoured="batch_concatenated"):
+            report = eqsat_fx.optimize(traced, (torch.randn(5),), strict=True).report
+        assert report.checks.checked == len(report.rewrites)

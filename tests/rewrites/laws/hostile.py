@@ -237,6 +237,16 @@ def temperature_of_large_queries_in_float16():
 
 
 @case
+def large_scores_in_a_wholly_masked_item():
+    def fn(real, q, k, v):
+        return (q @ k.mT + torch.zeros(real.shape).masked_fill(~real, -1e9)).softmax(-1) @ v
+
+    real = torch.arange(256) < torch.tensor([200, 0]).view(2, 1, 1)
+    q, k, v = (values(2, 256, 16, scale=scale) for scale in (1e6, 1, 1))
+    return fn, [real, q, k], [v]
+
+
+@case
 def padded_queries_hidden_again():
     def fn(real, q, k, v):
         visible = real[..., None] & real[..., None, :]

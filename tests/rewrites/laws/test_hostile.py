@@ -74,3 +74,15 @@ def test_a_rule_that_declares_nothing_is_taken_to_lose_everything():
         declare(lambda y: y)
     assert declare(lambda x: x).loses == Loss.ANY
     assert not any(rule.loses for rule in RULES if rule.exact)
+
+
+def test_large_scores_outlast_a_mask_in_a_portable_result():
+    def optimized(program):
+        def run(*inputs):
+            result = eqsat_fx.optimize(program, inputs, strict=True)
+            assert any("fuse_attention" in x.rules for x in result.report.rewrites)
+            return result.module(*inputs)
+
+        return run
+
+    assert excess(CASES["large_scores_in_a_wholly_masked_item"], optimized, True) <= 4

@@ -143,3 +143,14 @@ def test_batch_norm_folds_into_frozen_weights(kernel):
     torch.testing.assert_close(result.module(x), model(x))
     assert "aten.mul" not in result.module.code
     assert "batch_norm" not in result.module.code
+
+
+def test_projected_rows_are_gathered_whole():
+    def messages(h, w, src, dst):
+        return F.linear(torch.cat([h[src], h[dst]], 1), w).relu()
+
+    args = torch.randn(2000, 64), torch.randn(64, 128), *torch.randint(2000, (2, 30000))
+    graph = eqsat_fx.optimize(messages, args, strict=True, freeze=True).module.graph
+    gathers = graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor)
+    assert [x.args[0].meta["val"].stride(-1) for x in gathers] == [1, 1]
+    assert sum(x.args[0].meta["val"].numel() for x in gathers) == 2 * 2000 * 64
