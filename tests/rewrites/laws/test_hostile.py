@@ -11,6 +11,7 @@ from eqsat_fx.rewrites.laws.losses import REFUSED, Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.terms.patterns import match, named
+from tests.costs import favouring_fusion
 from tests.rebuilt import Rebuilt
 from tests.rewrites.laws.hostile import CASES, excess
 
@@ -79,7 +80,7 @@ def test_a_rule_that_declares_nothing_is_taken_to_lose_everything():
 def test_large_scores_outlast_a_mask_in_a_portable_result():
     def optimized(program):
         def run(*inputs):
-            result = eqsat_fx.optimize(program, inputs, strict=True)
+            result = eqsat_fx.optimize(program, inputs, strict=True, cost=favouring_fusion)
             assert any("fuse_attention" in x.rules for x in result.report.rewrites)
             return result.module(*inputs)
 
