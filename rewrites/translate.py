@@ -12,7 +12,7 @@ from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.modules import modules_of
 from eqsat_fx.rewrites.operators.constants import constant
 from eqsat_fx.rewrites.operators.pointwise import is_pointwise, translate_pointwise
-from eqsat_fx.rewrites.terms.sizes import Size, hint, normal, product, shape_of
+from eqsat_fx.rewrites.terms.sizes import Size, are_equal, hint, normal, product, shape_of
 from eqsat_fx.rewrites.terms.tensors import is_plain, strides_of, tensors_in
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.rewrites.terms.translators import MOVES_DATA, TRANSLATORS, Call, Shaped, unchanged
@@ -90,6 +90,9 @@ class _Translation:
         args, kwargs = self.argument(_with_defaults(target, call.args, call.kwargs))
         empty = any(isinstance(x, Shaped) and x.term.numel == 0 for x in args) or 0 in shape
         require(not empty, "a tensor is empty")
+        # Fake tensors would treat such a size as they treat it in the example, at all sizes.
+        sizes = [n for x in (*results, *tensors_in(call.args)) for n in shape_of(x)]
+        require(not any(map(self._is_small_by_chance, sizes)), "a size is below 2 in the example")
         count = len(call.result) if isinstance(call.result, list | tuple) else 1
         translated = translator(
             Call(target, tuple(shape), first.dtype, first.device, count), *args, **kwargs
@@ -101,6 +104,11 @@ class _Translation:
                 expected = product(shape_of(value)), value.dtype, value.device
                 require(term.facts[:3] == expected, "the size, dtype or device differs")
             self.terms[id(value)] = term
+
+    def _is_small_by_chance(self, size: Size) -> bool:
+        if type(size) is int or not self.is_known(size):
+            return False
+        return hint(size) < 2 and not are_equal(size, 1)
 
     def argument(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -47,7 +47,8 @@ def difference(program: Program, charge: Callable[[], None]) -> Difference | Non
         if want.dtype != got.dtype:
             return Difference(f"gives {got.dtype}, not {want.dtype}", program)
     agreed, reason = False, "no random operands suit it"
-    for draw in draws(program):
+    choices = draws(program)
+    for draw in choices:
 
         def run(least: torch.dtype | None, draw: Draw = draw) -> _Run:
             charge()
@@ -62,6 +63,8 @@ def difference(program: Program, charge: Callable[[], None]) -> Difference | Non
                 return None
             agreed |= all(x.isfinite().any() or not x.numel() for x in single.expected)
         except NewSideError as error:
+            if draw is not choices[-1] and _reads_other_integers(program):
+                continue
             if not _raises_as_written(program, draw):
                 raise UncheckableError("it cannot be run in a wider dtype") from error
             return Difference(str(error), program, draw)
@@ -70,6 +73,12 @@ def difference(program: Program, charge: Callable[[], None]) -> Difference | Non
     if not agreed:
         raise UncheckableError(reason)
     return None
+
+
+def _reads_other_integers(program: Program) -> bool:
+    """An index of a neighbouring rewrite: the old side does not show how far it may reach."""
+    read = {x for call in program.old for x in call.inputs}
+    return any(not x.dtype.is_floating_point and x not in read for x in program.operands)
 
 
 def _raises_as_written(program: Program, draw: Draw) -> bool:

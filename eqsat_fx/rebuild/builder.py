@@ -20,7 +20,7 @@ from eqsat_fx.rebuild.pinning import copy_as, lasting_copy, tied_to, with_unit_d
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.operators.slices import Slice, split
 from eqsat_fx.rewrites.terms import layout
-from eqsat_fx.rewrites.terms.sizes import Shape, Size, hint, normal, product, shape_of
+from eqsat_fx.rewrites.terms.sizes import Shape, Size, are_equal, hint, normal, product, shape_of
 from eqsat_fx.rewrites.terms.tensors import is_plain, storages, strides_of, tensors_in
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.walk import reached
@@ -276,5 +276,5 @@ def _result(node: fx.Node, given: Mapping[fx.Node, Any]) -> Any:
 def _check(term: Term, value: Any) -> None:
     if term.dtype is not None:
         found = (product(shape_of(value)), value.dtype, value.device)
-        if found != term.facts[:3]:
+        if found[1:] != term.facts[1:3] or not are_equal(found[0], term.numel):
             raise AssertionError(f"{term.op} gave {found}, not {term.facts[:3]}")

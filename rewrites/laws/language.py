@@ -140,8 +140,9 @@ class _Query:
         self.facts += [f"({relation} {eclass})" for relation in pattern.conditions]
         for position, child in pattern.operands:
             value = self.variable()
-            if isinstance(child, Same):
-                value = self.shared.setdefault(child, value)
+            if isinstance(child, Same) and self.shared.setdefault(child, value) != value:
+                # A filter. With one variable in both places, egglog may try all pairs of e-classes.
+                self.facts.append(f"(value-eq {self.shared[child]} {value})")
             place = self.variable() if position is None else position
             self.facts.append(f"(operand {term} {place} {value})")
             if isinstance(child, Pattern):

@@ -54,6 +54,12 @@ def at_most(a: Size, b: Size) -> bool:
     return gap >= 0 if type(gap) is int else statically_known_true(runtime(gap) >= 0)
 
 
+def are_equal(a: Size, b: Size) -> bool:
+    """True if that can be proved, by the guards too."""
+    factors = sympy.Mul.make_args(sympy.factor(a - b)) if a != b else [0]
+    return any(at_most(x, 0) and at_most(0, x) for x in factors)
+
+
 def hint(size: Size) -> int:
     """The size in the example inputs, or as supposed. It may steer cost, never legality."""
     if type(size) is int:

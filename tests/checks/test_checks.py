@@ -209,3 +209,18 @@ def test_two_reads_of_one_attribute_get_the_same_values():
         with random_costs(seed, favoured="batch_concatenated"):
             report = eqsat_fx.optimize(traced, (torch.randn(5),), strict=True).report
         assert report.checks.checked == len(report.rewrites)
+
+
+def test_an_index_that_only_the_new_side_reads_raises_no_alarm():
+    def fn(x, v, w, rows, columns):
+        y = x @ v
+        return y.sin(), F.linear(y, w)[rows[:, None], columns]
+
+    floats = torch.randn(1, 8, 3, 40), torch.randn(40), torch.randn(12, 3)
+    args = *floats, torch.zeros(3, dtype=torch.long), torch.tensor([7, 2])
+    traced, rules = make_fx(fn, pre_dispatch=True)(*args), set()
+    for seed in range(12):
+        with random_costs(seed, favoured="merge_siblings"):
+            report = eqsat_fx.optimize(traced, args, strict=True).report
+        rules.update(rule for rewrite in report.rewrites for rule in rewrite.rules)
+    assert "merge_siblings" in rules

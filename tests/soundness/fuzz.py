@@ -119,9 +119,20 @@ class Frozen(torch.nn.Module):
 
 def strided_like(real, fake):
     """The contract pins the strides that fake tensors foresee, which are at times not eager's."""
-    if all(a == b or n < 2 for a, b, n in zip(real.stride(), fake.stride(), real.shape)):
+    strides = fake.stride()
+    if any(isinstance(x, torch.SymInt) for x in (*fake.shape, *strides)):
+        sizes = {n.node.expr: m for n, m in zip(fake.shape, real.shape) if type(n) is not int}
+        strides = [x if type(x) is int else x.node.expr.subs(sizes) for x in strides]
+        if not all(type(x) is int or x.is_Integer for x in strides):
+            return real
+    if all(a == b or n < 2 for a, b, n in zip(real.stride(), strides, real.shape)):
         return real
-    return real.new_empty_strided(real.shape, fake.stride()).copy_(real)
+    return real.new_empty_strided(real.shape, list(map(int, strides))).copy_(real)
+
+
+def as_foreseen(traced):
+    foreseen = [node.meta["val"] for node in traced.graph.output_node().args[0]]
+    return lambda *inputs: list(map(strided_like, traced(*inputs), foreseen))
 
 
 class Runner:
@@ -160,7 +171,10 @@ class Runner:
         if self.compiled is None:
             self.trace = SymbolicTrace(function, args, lambda size: size % N == 0)
             traced = self.trace.module
-            self.compiled = traced if self.plain else self._result(traced, self.case.arguments())
+            args_at_first = self.case.arguments()
+            self.compiled = (
+                as_foreseen(traced) if self.plain else self._result(traced, args_at_first)
+            )
         self.trace.require(lambda size: size if size % N else size // N * len(args[0]))
         return self.compiled
 

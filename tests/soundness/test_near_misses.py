@@ -12,6 +12,7 @@ from tests.checking import NewReports
 from tests.oracle import observe
 from tests.rebuilt import Optimized, Rebuilt
 from tests.soundness.costs import random_costs
+from tests.soundness.symbolic import SymbolicTrace
 from tests.soundness.tensors import mismatches
 
 INDEX = torch.tensor([0, 0, 0, 0, 0])
@@ -201,3 +202,14 @@ def test_batch_norm_keeps_a_contiguous_weight():
 
     got = observe(make, Optimized(), True)
     assert not mismatches(observe(make, lambda f: f, True), got, 1e-5)
+
+
+def test_a_size_that_is_one_by_guards_alone():
+    def fn(x):
+        *_, b, c, d = x.split(2)
+        return torch.cat([c, d, d, d, b])
+
+    traced = SymbolicTrace(fn, [torch.randn(7)]).module
+    module = eqsat_fx.optimize(traced, [torch.randn(7)], strict=True).module
+    x = torch.randn(7)
+    assert torch.equal(module(x), fn(x))
