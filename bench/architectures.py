@@ -199,6 +199,8 @@ def summarise(rows, whole):
         total = Counter(row["equal"] for row in rows)
         print(f"{total[True]} uses equal eager, {total[False]} do not, eager fails {total[None]}:")
         print(*(row for row in rows if not row["equal"]), sep="\n")
+        partial_uses = [row for row in rows if row.get("products left to eager")]
+        print(f"in {len(partial_uses)}, Dynamo leaves layers to eager:", *partial_uses, sep="\n")
     else:
         fused, layers = (sum(row.get(key, 0) for row in rows) for key in ("fused", "attention"))
         print(f"{fused} of their {layers} attention layers are fused")

@@ -75,22 +75,22 @@ def eager_products(call, model):
 
 
 def compared(compiler, model, calls, wanted):
-    """Raises unless each call gives what is wanted, with no help from eager."""
+    """Raises unless each call gives what is wanted. Counts what a graph break leaves to eager."""
     torch.compiler.reset()
     model, watched = copy.deepcopy(model), Watched(compiler)
     # `generate` calls the encoder by itself.
     for part in [model, model.get_encoder()] if model.config.is_encoder_decoder else [model]:
         part.forward = torch.compile(part.forward, backend=watched)
+    uncompiled = 0
     for (label, call), want in zip(calls.items(), wanted, strict=True):
         with tracing():
             torch.testing.assert_close(
                 call(model), want, rtol=1e-4, atol=1e-4, msg=f"at {label}: {{}}".format
             )
-            if count := eager_products(call, model):
-                raise AssertionError(f"at {label}: Dynamo left {count} products to eager")
+            uncompiled += eager_products(call, model)
     if all(len(sizes) < 2 for sizes in watched.sizes.values()):
         raise AssertionError("no graph ran at more than one size")
-    return len(watched.sizes)
+    return {"graphs": len(watched.sizes), "products left to eager": uncompiled}
 
 
 def described(error):
@@ -104,7 +104,7 @@ def verdict(model, calls):
     except Exception as error:
         return {"equal": None, "eager": described(error)}
     try:
-        return {"equal": True, "graphs": compared(eqsat, model, calls, wanted)}
+        return {"equal": True, **compared(eqsat, model, calls, wanted)}
     except Exception as error:
         row = {"equal": False, "error": described(error), "inductor": "equals eager"}
     try:
