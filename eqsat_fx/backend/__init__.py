@@ -49,6 +49,7 @@ def _compiler(
 ) -> Callable[[Sequence[Any]], Callable[..., Any]]:
     import eqsat_fx.kernels  # noqa: F401  (a graph from the cache may call them)
     from eqsat_fx.backend.handover import Handover
+    from eqsat_fx.backend.head_start import HeadStart
     from eqsat_fx.internals import inductor
 
     theirs = {k: v for k, v in options.items() if k not in NAMES and inductor.has_option(k)}
@@ -58,9 +59,14 @@ def _compiler(
         from eqsat_fx.checks.verify import checked_on_first_call
     compilation = Compilation(module, ours)
     handover = Handover(_identity(compilation.options), compilation.go_without)
+    head_start = HeadStart()
 
     def stage(run: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
+        if compilation.training or run == compilation.joint_stage:
+            head_start.begin(graph)
         run(graph)
+        if compilation.reached_joint_stage:
+            head_start.wait()
         if compilation.failed or compilation.timed_out:
             handover.keep_out_of_caches()
 
@@ -72,7 +78,10 @@ def _compiler(
     )
 
     def compiler(example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        compiled = compile_graph(module, example_inputs)
+        try:
+            compiled = compile_graph(module, example_inputs)
+        finally:
+            head_start.wait()
         if not compilation.reached_joint_stage:
             REPORTS.append(Report("cached", cached=True))
         if ours.verify:

@@ -49,3 +49,9 @@ def post_grad_patterns(*, complete: bool) -> tuple[list[Any], list[Any]]:
     if complete:
         register()
     return [post_grad.remove_noop_ops, post_grad.remove_assert_ops], post_grad.pass_patterns
+
+
+def probe_instruction_sets() -> None:
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    pick_vec_isa()

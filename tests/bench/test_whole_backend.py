@@ -44,7 +44,7 @@ def no_compilers(monkeypatch):
 
 def test_a_model_passes_with_its_kernels_built_together():
     with kernels_built_together():
-        assert verdict(Model()) == {"equal": True, "graphs": 2}
+        assert verdict(Model()) == {"equal": True, "graphs": 2, "products left to eager": 0}
 
 
 def test_a_fault_at_a_later_size_is_ours(no_compilers, monkeypatch):
@@ -57,10 +57,13 @@ def test_a_fault_at_a_later_size_is_ours(no_compilers, monkeypatch):
     assert "at 5: Tensor-likes are not close" in row["error"]
 
 
+def test_what_is_left_to_eager_is_counted(no_compilers):
+    assert verdict(PartlyEager())["products left to eager"] > 0
+
+
 @pytest.mark.parametrize(
     ("model", "lengths", "error"),
     [
-        (PartlyEager, (1, 3), "products to eager"),
         (Specialised, (1, 3, 5), "no graph ran at more than one size"),
         (Specialised, range(1, 12), "recompile"),
     ],

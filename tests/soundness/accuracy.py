@@ -62,6 +62,8 @@ def inaccuracies(eager, want, got, coarsest):
     elements is luck, so eager's is taken to be its greatest on inputs that are a rounding away.
     """
     truth = eager(exactly=True)
+    if truth[0].keys() != want[0].keys():  # in float64 a cast is no copy, so it is another program
+        return _inaccuracies(want, want, got, [], digits=False)
     if not _inaccuracies(truth, want, got, []):
         return []
     with NotingOverflow() as overflow:
