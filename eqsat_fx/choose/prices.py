@@ -20,7 +20,7 @@ FLOOR = 1e-9
 """The least that a term costs, so that of two equal programs the shorter wins."""
 MARGIN, LIBRARY_MARGIN = 1.001, 1.03
 """A new term is charged this much of its cost, so that a change must be predicted to pay. The
-larger margin is for a library call of a shape that the program does not make."""
+larger margin is for a batch, and for a library call of a shape that the program does not make."""
 PREFERENCE = 0.93
 """The margin of a fused kernel, which also saves memory."""
 
@@ -99,7 +99,8 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         elif not term.facts.backward and any(x.facts.backward for x in operands):
             continue
         else:
-            margin = LIBRARY_MARGIN if term.op.library and term.op not in called else MARGIN
+            is_unsure = term.op not in called if term.op.library else term.is_batched
+            margin = LIBRARY_MARGIN if is_unsure else MARGIN
             margin = PREFERENCE if term.op.is_preferred else margin
             total, label = (FLOOR + cost(term)) * margin, term.op.name
             if copy := _unforeseen_copy(term):
@@ -127,11 +128,15 @@ def _unforeseen_copy(term: Term) -> Term | None:
     if term is expected or term.dtype is None:
         return None
     unfused = _is_fusible(expected) and not _is_fusible(term)
-    view = term.operands[0].definition if isinstance(term.op, Slice) else term
-    transposed = isinstance(view.op, View) and view.op.transposes
+    if isinstance(term.op, Slice) and _transposes(term.operands[0].definition):
+        return Term(Copy(is_strided=True), [term])
     pinned = isinstance(term.op, Slice) and RETURNED in term.eclass.marks
     stored = term.operands[0] if isinstance(term.op, View) else term
-    return Term(Copy(), [stored]) if unfused or transposed or pinned else None
+    return Term(Copy(), [stored]) if unfused or _transposes(term) or pinned else None
+
+
+def _transposes(term: Term) -> bool:
+    return isinstance(term.op, View) and term.op.transposes
 
 
 def _reorders_gradient(term: Term) -> bool:

@@ -209,9 +209,16 @@ class View(Labelled):
         return Work(operations=(hint(term.numel) - hint(x.numel)) * inlined_steps(x))
 
 
+_SCALAR_READ = 16
+"""In additions of one lane of a vector."""
+
+
 @dataclass(frozen=True)
 class Copy(Operator):
     """The value, written out in row-major order."""
+
+    is_strided: bool = False
+    """Its elements lie apart, so that they are not read as vectors. Only its price differs."""
 
     def facts(self, operands: Sequence[Term]) -> Facts:
         return operands[0].facts
@@ -225,7 +232,8 @@ class Copy(Operator):
 
     def work(self, term: Term) -> Work:
         size = term.nbytes * (1 + term.requires_grad)
-        return Work(read=size, written=size, loops=1)
+        steps = _SCALAR_READ * hint(term.numel) * self.is_strided
+        return Work(operations=steps, read=size, written=size, loops=1)
 
 
 def inlined_steps(indices: Term) -> int:
