@@ -145,7 +145,7 @@ def _cost_model(engine: Engine) -> cost.CostModel:
     options, egraph = engine.options, engine.egraph
     if callable(options.cost):
         return cost.custom(options.cost)
-    if options.cost == "measured":
+    if options.cost == "measured" and not torch.are_deterministic_algorithms_enabled():
         from eqsat_fx.extract.cost.measured import measured, settled
 
         root = engine.encoded.terms[engine.graph.output_node()]

@@ -23,6 +23,7 @@ from eqsat_fx.rewrites.operators.pointwise import add
 from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.terms.indexed import opened
 from eqsat_fx.rewrites.terms.patterns import match, named
+from eqsat_fx.rewrites.terms.translators import translates
 from eqsat_fx.saturate import matcher
 from tests.checking import NewReports, block, block_inputs
 from tests.oracle import differences
@@ -163,3 +164,16 @@ def test_cache_key_follows_options_rules_and_source(monkeypatch):
 @pytest.mark.parametrize("options", [{"rules": [replace(RULES[0])]}, {"cost": lambda _: 1.0}])
 def test_code_of_the_user_is_never_cached(options):
     assert backend._identity(Options.of(options)) is None
+
+
+@user_rule.rule(match(term=named("sin")), law="none", example=EXAMPLE)
+def unarranged(term):
+    f = opened(term)
+    return f.on(f.operands)
+
+
+def test_a_contributors_slips_are_named():
+    with pytest.raises(TypeError, match="unarranged must return a term"):
+        eqsat_fx.optimize(torch.sin, [torch.randn(3)], rules=[unarranged], strict=True)
+    with pytest.raises(TypeError, match="needs an overload of aten.flip"):
+        translates(torch.ops.aten.flip)

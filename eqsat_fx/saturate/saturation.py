@@ -13,6 +13,7 @@ from eqsat_fx.rewrites.laws.accuracy import Accuracy
 from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.operators.slices import Concat
 from eqsat_fx.rewrites.rules import NORMAL_FORMS, SCHEDULE
+from eqsat_fx.rewrites.terms.indexed import Indexed
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.saturate.egraph import EGraph, Step
 
@@ -84,6 +85,10 @@ class Saturation:
         egraph, rule, root = self.egraph, step.rule, step.matched[0]
         try:
             result = rule.apply(*arguments)
+            if isinstance(result, Indexed):
+                raise TypeError(
+                    f"{rule.name} must return a term: call .arranged(axes) on its value"
+                )
             equalities = [(root, result)] if isinstance(result, Term) else list(result)
             equalities = self._accuracy.admitted(rule, step.matched, equalities)
         except Refusal as refusal:

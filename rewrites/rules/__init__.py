@@ -14,3 +14,6 @@ RULES: tuple[Rule, ...] = tuple(
     for value in vars(module).values()
     if isinstance(value, Rule)
 )
+for _rule in RULES:
+    if _rule.phase not in SCHEDULE:
+        raise ValueError(f"{_rule.name} has the phase {_rule.phase!r}. Choose from {SCHEDULE}")

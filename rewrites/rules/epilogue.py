@@ -116,6 +116,7 @@ def _fused(chain: Chain) -> Equalities:
     operands = [chain.x, *chain.weights, *extras]
     kernel, stored = matmul_epilogue(chain.plan, operands, count, epilogue, list(storable))
     if not autotune.pays(kernel.op.problem(kernel)):
+        # Only a bias has a library form, so this is no matter of profit alone.
         where(epilogue.is_bias and extras[0].dtype == chain.x.dtype, "the library is faster")
         stored = {"t0": add_matmul(chain.plan, *operands)}  # type: ignore[arg-type]
     return [(storable[name].term, x.arranged(storable[name].axes)) for name, x in stored.items()]

@@ -139,7 +139,7 @@ class Structured(Operator):
 
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         """Builds this operator on `operands`. The value may have fewer axes than `result`."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs apply")
 
 
 def opened(term: Term) -> Opened:

@@ -102,7 +102,7 @@ class Operator:
 
         Operands and result may have any shape and strides: only the row-major order counts.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs run")
 
     def work(self, term: Term) -> Work:
         """Includes the backward pass if the term requires a gradient."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from eqsat_fx.internals import OpOverloadPacket
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, Signature, fresh
 from eqsat_fx.rewrites.terms.indexed import Indexed, View
@@ -50,6 +51,9 @@ F = TypeVar("F", bound=Translator)
 
 def translates(*targets: Any, exact: bool = False) -> Callable[[F], F]:
     """Registers a translator. It is `exact` if its terms only move data."""
+    for target in targets:
+        if isinstance(target, OpOverloadPacket):
+            raise TypeError(f"translates needs an overload of {target}: {target.overloads()}")
 
     def register(translator: F) -> F:
         TRANSLATORS.update(dict.fromkeys(targets, translator))

@@ -233,7 +233,7 @@ def _alike(d, pieces):
     for x in pieces:
         w = x
         if kind in ("scale", "matmul"):
-            shape = [x.shape[-1], m] if kind == "matmul" else x.shape[len(x.shape) - m % 3 :]
+            shape = [*x.shape[-1:], m] if kind == "matmul" else x.shape[len(x.shape) - m % 3 :]
             w = weights[str(shape)] = (shared and weights.get(str(shape))) or d.input(shape)
         own = d.one_of(*UNARY) if d.chance(0.1) else form
         results.append(d.let(own.format(x, w).format(x)))

@@ -107,7 +107,8 @@ def test_rule_holds_for_other_sizes_strides_dtypes_and_values(rule):
     for seed in range(ROUNDS):
         for variant in variants(rule, seed):
             trial = Trial(rule, variant)
-            assert not trial.faults(), (variant, trial.shapes, trial.layouts)
+            advice = "If only gradients differ, and must, declare keeps_gradients=False."
+            assert not trial.faults(), (variant, trial.shapes, trial.layouts, advice)
 
 
 @each(ON_CPU)

@@ -143,6 +143,15 @@ def test_an_unusable_cache_folder_is_not_fatal(tmp_path, monkeypatch, timed):
     assert products(timed)
 
 
+def test_nothing_is_timed_under_deterministic_algorithms(timed):
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert not differences(chain(), Optimized(cost="measured"), grad=False)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not timed
+
+
 def test_fused_work_keeps_its_estimate(timed):
     term = add(positions(fresh([2**20]), torch.device("cpu")), 1).term
     assert measured()(term) == estimate(term) > 0

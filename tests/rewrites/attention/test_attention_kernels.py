@@ -193,7 +193,8 @@ def test_fake_gpu_mask_is_shifted_and_waits_for_no_host(monkeypatch):
         return (q @ k.mT + bias).masked_fill(cases.future(q, k), -1e30).softmax(-1) @ v
 
     found = operators(on_fake_gpu(fn, *[(2, 4, 64, 16)] * 3, (2, 1, 1, 64), dtype=F32))
-    assert (found[EFFICIENT], found["amax"], found["masked_rows"]) == (1, 1, 0)
+    # One amax finds the mask's peaks, and two bound the scores that an unknown mask may keep.
+    assert (found[EFFICIENT], found["amax"], found["masked_rows"]) == (1, 3, 0)
 
 
 @pytest.mark.parametrize(
