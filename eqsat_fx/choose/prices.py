@@ -9,6 +9,7 @@ from eqsat_fx.extract.cost import CostModel
 from eqsat_fx.extract.graph import CostGraph, ENode
 from eqsat_fx.extract.solve import extract
 from eqsat_fx.rewrites.analyses.demand import RETURNED
+from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.indexed import Copy, View
 from eqsat_fx.rewrites.terms.sizes import Size
@@ -20,7 +21,8 @@ FLOOR = 1e-9
 """The least that a term costs, so that of two equal programs the shorter wins."""
 MARGIN, LIBRARY_MARGIN = 1.001, 1.03
 """A new term is charged this much of its cost, so that a change must be predicted to pay. The
-larger margin is for a batch, and for a library call of a shape that the program does not make."""
+larger margin is for a library call of a shape that the program does not make, and for a batch of
+gathers, which hands its readers another layout."""
 PREFERENCE = 0.93
 """The margin of a fused kernel, which also saves memory."""
 
@@ -99,8 +101,9 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         elif not term.facts.backward and any(x.facts.backward for x in operands):
             continue
         else:
-            is_unsure = term.op not in called if term.op.library else term.is_batched
-            margin = LIBRARY_MARGIN if is_unsure else MARGIN
+            is_new_call = term.op.library and term.op not in called
+            reorders = term.is_batched and isinstance(term.op, Gather)
+            margin = LIBRARY_MARGIN if is_new_call or reorders else MARGIN
             margin = PREFERENCE if term.op.is_preferred else margin
             total, label = (FLOOR + cost(term)) * margin, term.op.name
             if copy := _unforeseen_copy(term):

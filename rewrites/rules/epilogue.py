@@ -76,6 +76,8 @@ def add_in_matmul(addition: Term, product: Term) -> Term:
     law="(x @ w) * s + b = addmm(b, x, w, alpha=s)",
     example=Example(lambda x, w, b: x @ w * 0.3 + b, (2, 5, 3), (2, 3, 4), (4,)),
     prominence=-1,
+    loses=Loss.HALF_RANGE,  # the backward scales a gradient only after its matmul
+    is_harmless=lambda product: not product.requires_grad,
 )
 def scale_in_matmul(addition: Term, scaling: Term, product: Term) -> Term:
     scaled, bias, result = _bias_beside(addition, scaling, product)

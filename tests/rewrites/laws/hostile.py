@@ -237,6 +237,15 @@ def temperature_of_large_queries_in_float16():
 
 
 @case
+def scaled_product_in_float16():
+    def fn(b, w, x):
+        return b + (x @ w) * 2**-8
+
+    b, w = values(256, dtype=F16), values(8, 256, shift=1000, dtype=F16)
+    return fn, [b, w], [values(256, 8, scale=0.01, dtype=F16)]
+
+
+@case
 def large_scores_in_a_wholly_masked_item():
     def fn(real, q, k, v):
         return (q @ k.mT + torch.zeros(real.shape).masked_fill(~real, -1e9)).softmax(-1) @ v
