@@ -105,10 +105,12 @@ class TakeAlong(Labelled):
 
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         x, index = operands
-        require(not x.term.requires_grad, "its backward is fast only in the layout as written")
         require(x.spans(coupled), "the value has only some of the indexed axes")
         x = x.resolved(keeping=coupled)
-        index = index.broadcast(without(x.axes, coupled))
+        rows = without(x.axes, coupled)
+        index = index.broadcast(rows)
+        is_row_major = x.axes[: len(rows)] == rows == index.axes[: len(rows)]
+        require(is_row_major or not x.term.requires_grad, "its backward would be slow")
         return self.built([x, index], index.axes, coupled)
 
     def run(self, x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -122,6 +124,11 @@ class TakeAlong(Labelled):
 
     def work(self, term: Term) -> Work:
         return _work(term, hint(term.numel))
+
+
+def take_along(x: Indexed, index: Indexed, over: Axes) -> Indexed:
+    """`x` at the places `index` of the axes `over`. `index` has all the other axes of `x`."""
+    return TakeAlong(UNSIGNED).built([x, index], index.axes, over)
 
 
 @dataclass(frozen=True)
@@ -207,8 +214,7 @@ def _gather(call: Call, x: Shaped, dim: int, index: Shaped, *, sparse_grad: bool
     source_dims = list(dims)
     source_dims[dim] = Axis(x.shape[dim])
     require(x.shape == tuple(axis.size for axis in source_dims), "the index covers only a corner")
-    operands = [Indexed(x.term, source_dims), places]
-    return TakeAlong(UNSIGNED).built(operands, dims, [source_dims[dim]]).term
+    return take_along(Indexed(x.term, source_dims), places, [source_dims[dim]]).term
 
 
 @translates(aten.embedding.default)
