@@ -81,7 +81,7 @@ class _Translation:
         )
         assert translator is not None
         require(not call.kwargs.get("pin_memory"), "it pins memory")
-        require(not _has_false_strides(call), "its strides could not be restored")
+        require(not has_false_strides(call), "its strides could not be restored")
         # A symbolic float is an operand, for which only an elementwise operator has a place.
         attributes = [*call.kwargs.values(), *(() if is_pointwise(target) else call.args)]
         require(not any(isinstance(x, torch.SymFloat) for x in attributes), "a float is symbolic")
@@ -131,7 +131,7 @@ class _Translation:
         return value
 
 
-def _has_false_strides(call: Recorded) -> bool:
+def has_false_strides(call: Recorded) -> bool:
     """True if a real result may be transposed, as an operand is, where the fake one is not."""
     if call.target in (aten.index.Tensor, aten._unsafe_index.Tensor):
         steps = [[hint(n) for n in strides_of(x) if n != 0] for x in tensors_in(call.args[1])]

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,8 @@ from torch import fx
 
 from eqsat_fx import internals
 from eqsat_fx.fx.values import value_of
-from eqsat_fx.rewrites.terms.sizes import normal, shape_of
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.terms.sizes import hint, normal, shape_of
 from eqsat_fx.rewrites.terms.tensors import (
     SYMBOLIC,
     is_plain,
@@ -19,11 +20,13 @@ from eqsat_fx.rewrites.terms.tensors import (
     strides_of,
     tensors_in,
 )
-from eqsat_fx.rewrites.tracing import Trace, written
+from eqsat_fx.rewrites.tracing import Recorded, Trace, written
+from eqsat_fx.rewrites.translate import has_false_strides
 from eqsat_fx.walk import reached
 
 _READS_STORAGE = ("as_strided", "resize", "set", "_reshape_alias", "view_as_complex", "is_set_to")
 _WRITES_LATER = ("auto_functionalized", "triton_kernel_wrapper", "register_hook", "retain_grad")
+_MATMULS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv")
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,10 @@ def find_effects(graph: fx.Graph, traces: Mapping[fx.Node, Trace | None]) -> Eff
                 inspected.update(*(storages(value_of(x)) for x in node.all_input_nodes))
     touching = {node for storage in mutated for node in holders[storage]}
     touching |= {user for node in touching for user in node.users}
-    opaque = touching | {node for storage in inspected for node in holders[storage]}
+    shown = [node for storage in inspected for node in holders[storage]]
+    opaque = touching.union(shown)
+    if not setting.current().for_inductor:  # its results have the strides that it foresees
+        opaque |= _carriers_of_false_strides(traces, [graph.output_node(), *shown])
     opaque |= {node for node in graph.nodes if _is_placed_by_hand(node)}
 
     outputs: dict[int, list[fx.Node]] = defaultdict(list)
@@ -133,6 +139,35 @@ def _reads_storage(node: fx.Node, trace: Trace | None) -> bool:
         or (call.target is torch.ops.aten.view.dtype and call.result.dtype != call.args[0].dtype)
         for call in trace.calls
     ) or "storage_offset" in str(node.target)
+
+
+def _carriers_of_false_strides(
+    traces: Mapping[fx.Node, Trace | None], shown: list[fx.Node]
+) -> set[fx.Node]:
+    """The nodes that hand on to `shown` strides that fake tensors do not foresee.
+
+    No rewritten value could be pinned to those. A matmul has a layout of its own, and so ends them.
+    """
+
+    def calls(node: fx.Node) -> Sequence[Recorded]:
+        return trace.calls if (trace := traces.get(node)) else ()
+
+    def carries(node: fx.Node) -> bool:
+        is_matmul = any(x.target.overloadpacket.__name__ in _MATMULS for x in calls(node))
+        return bool(tensors_in(value_of(node))) and not is_matmul
+
+    first = [node for node in traces if any(map(_may_be_transposed, calls(node)))]
+    below = set(reached(first, lambda node: filter(carries, node.users)))
+    return below.intersection(reached(shown, lambda x: below.intersection(x.all_input_nodes)))
+
+
+def _may_be_transposed(call: Recorded) -> bool:
+    """Operands that lie in row-major order give a result that does."""
+    tensors = tensors_in([call.args, call.result])
+    if not (tensors and all(map(is_plain, tensors)) and has_false_strides(call)):
+        return False
+    steps = ([hint(n) for n in map(normal, x.stride()) if n != 0] for x in tensors)
+    return any(strides != sorted(strides, reverse=True) for strides in steps)
 
 
 def _is_placed_by_hand(node: fx.Node) -> bool:

@@ -150,7 +150,9 @@ class _Inquiry:
         if node in self.encoded.regions.away:
             return _Cause(f"{name} runs in another grad or autocast mode")
         if node in self.encoded.effects.opaque:
-            return _Cause(f"{name} touches a tensor that is written in place or read by strides")
+            return _Cause(
+                f"{name} touches a tensor that is written in place or whose strides matter"
+            )
         parts = [x for x in term.op.parts if x.operands and not isinstance(x.op, View)]
         foreign = any(_KNOWN.isdisjoint((x.op.name, type(x.op).__name__)) for x in parts)
         if foreign or (not term.op.parts and term.definition is term):

@@ -98,6 +98,14 @@ CASES = {
         lambda x: x[(torch.arange(12).view(3, 4) % 5).T][:, :-1].clone(),
         (5,),
     ),
+    "no-ops after a transposed index": (
+        lambda x: torch.cat([y + 0 for y in x[:, (torch.arange(16).view(2, 8) % 2).T].split(2)]),
+        (7, 2),
+    ),
+    "storage read after a transposed index": (
+        lambda x: (x[(torch.arange(12).view(3, 4) % 5).T].contiguous() + 0).as_strided((6,), (2,)),
+        (5,),
+    ),
     "division by a zero that is never gathered": (skipped_zero, (3, 2)),
 }
 
