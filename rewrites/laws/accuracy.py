@@ -6,7 +6,6 @@ result is priced as any other, so it is chosen only if it still pays.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -68,6 +67,8 @@ class Accuracy:
             if old.dtype == dtype == _SINGLE:
                 require(_has_doubles(old.device), REFUSED)
                 new = _summing_in_doubles(new, sums)
+        if Loss.GRADIENT_SUM in losses and _sums_halves_late(made):
+            losses |= Loss.HALF_RANGE
         if Loss.HALF_RANGE in losses and old.dtype != _HALF:
             require(all(x.dtype != _HALF for x in made), REFUSED)
         if Loss.RANGE in losses and Loss.CANCELLATION not in losses and _folds_well(made):
@@ -86,9 +87,9 @@ class Accuracy:
 
 def _harmless(losses: Loss, dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """The narrowest dtype in which a value that is wanted in `dtype` can afford the losses."""
-    found: list[Any] = [_WIDER[loss].get(dtype, dtype) for loss in losses if loss in _WIDER]
+    found = [_WIDER[loss].get(dtype, dtype) for loss in losses if loss in _WIDER]
     require(None not in found, REFUSED)
-    wide = max([dtype, *found], key=lambda x: x.itemsize)
+    wide = max([dtype, *filter(None, found)], key=lambda x: x.itemsize)
     require(wide == dtype or wide != _DOUBLE or _has_doubles(device), REFUSED)
     return wide
 
@@ -131,6 +132,21 @@ def _early_sums(made: Iterable[Term], matched: Iterable[Term], dtype: torch.dtyp
     return early
 
 
+def _sums_halves_late(made: Sequence[Term]) -> bool:
+    """True if a gather now adds up float16 gradients that an operator has made one by one.
+
+    Each may underflow, where the program applies that operator to their sum.
+    """
+    gathered: set[Term] = set()
+    for term in (term for term in made if term.requires_grad):
+        reads_gathered = not gathered.isdisjoint(term.operands)
+        if reads_gathered and _computes(term) and term.dtype == _HALF:
+            return True
+        if reads_gathered or isinstance(term.op, Gather):
+            gathered.add(term)
+    return False
+
+
 def _computes(term: Term) -> bool:
     moves = term.op.name in ("view", "slice", "concat", "gather", "diagonal", "copy", "cast")
     return bool(term.operands) and not moves
@@ -165,7 +181,7 @@ def _is_in_range(term: Term) -> bool:
     return not all(_value(x).any() for x in term.operands)  # zero by rights, not by underflow
 
 
-def _value(term: Term, depth: int = 32) -> Any:
+def _value(term: Term, depth: int = 32) -> torch.Tensor:
     """Of a term that depends on frozen weights alone."""
     term = term if term.number < 0 else term.definition
     if term.op.name == "original":

@@ -42,6 +42,7 @@ def look_up_offsets(gather: Term[Gather]) -> Term:
     law="gather(q @ p, f(j - i)) = skew(q @ p[f(the offsets that a block of rows meets)])",
     example=Example(lambda q, p: (q @ p).gather(1, _buckets(len(q), 7, p.size(1))), (6, 4), (4, 5)),
     defines=True,
+    loses=Loss.GRADIENT_SUM,
 )
 def skew_product(gather: Term) -> Term:
     _, (x, index), result, buckets = opened(gather)

@@ -228,6 +228,27 @@ def shared_user_in_float16():
 
 
 @case
+def tiny_gradients_of_lookups_in_float16():
+    """Each lookup's share of the table's gradient is less than float16 holds, but not their sum."""
+
+    def fn(ids, w, table):
+        return (table @ w)[ids] * 2**-14
+
+    w, table = values(64, 64, scale=2e-5, dtype=F16), values(65536, 64, scale=1e4, dtype=F16)
+    return fn, [torch.randint(2, (1024,)), w], [table]
+
+
+@case
+def tiny_gradients_of_relative_positions_in_float16():
+    def fn(q, p):
+        offsets = torch.arange(512) - torch.arange(512)[:, None]
+        return (q @ p).gather(1, (offsets + 2).clamp(0, 4)) * 2**-14
+
+    q, p = values(512, 8, scale=2e-5, dtype=F16), values(8, 1024, scale=1e4, dtype=F16)
+    return fn, [q], [p]
+
+
+@case
 def temperature_of_large_queries_in_float16():
     def fn(t, q, k, v):
         return (q @ k.mT * t).softmax(-1) @ v
