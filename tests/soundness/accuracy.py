@@ -39,6 +39,17 @@ class RoundingOneHotRows(TorchDispatchMode):
         return result + gradient.where(weights == 1, 0) * self.eps
 
 
+class RoundingTanhDown(TorchDispatchMode):
+    """Even float64 rounds a saturated tanh to 1, which makes its slope 0. Rounded the other way, it
+    shows how far the reference may be from the truth."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func is aten.tanh.default and result.dtype == torch.float64:
+            return result.where(result.abs() != 1, result * (1 - 2**-53))
+        return result
+
+
 def error(truth, actual, kept):
     """The norm of the difference at the places `kept`. Infinite if `actual` is not finite there."""
     off = (actual.double() - truth.double())[kept]
@@ -74,6 +85,8 @@ def inaccuracies(eager, want, got, coarsest):
     truths = [eager(nudge=x, exactly=True) for x in nudges]
     with RoundingOneHotRows(coarsest):
         others = list(zip(truths, [eager(nudge=x) for x in nudges]))
+    with RoundingTanhDown():
+        others.append((eager(exactly=True), want))
     return _inaccuracies(truth, want, got, others)
 
 

@@ -171,10 +171,10 @@ class Runner:
         if self.compiled is None:
             self.trace = SymbolicTrace(function, args, lambda size: size % N == 0)
             traced = self.trace.module
-            args_at_first = self.case.arguments()
-            self.compiled = (
-                as_foreseen(traced) if self.plain else self._result(traced, args_at_first)
-            )
+            if self.plain:
+                self.compiled = as_foreseen(traced)
+            else:
+                self.compiled = self._result(traced, self.case.arguments())
         self.trace.require(lambda size: size if size % N else size // N * len(args[0]))
         return self.compiled
 

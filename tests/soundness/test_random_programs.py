@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -17,6 +18,8 @@ from eqsat_fx.rewrites.operators.slices import Concat, concat
 from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.terms.indexed import opened
 from eqsat_fx.rewrites.terms.patterns import match, named
+from tests.oracle import observe
+from tests.soundness.accuracy import inaccuracies
 from tests.soundness.declared import Trial, Variant
 from tests.soundness.fuzz import COMPILED_ROUTES, FAST_ROUTES, Case, judge
 
@@ -134,3 +137,14 @@ def test_unsound_rule_is_caught_by_random_programs(rule):
             if verdict == "wrong" and any("values" in fault for fault in faults):
                 return
     pytest.fail("the planted rule went unnoticed")
+
+
+@pytest.mark.parametrize(("floor", "is_accurate"), [(0, True), (1e-13, False)])
+def test_the_reference_is_trusted_no_further_than_its_own_rounding(floor, is_accurate):
+    def observed(function, nudge=0, exactly=False):
+        x = torch.full((8,), -22.0, dtype=torch.float64 if exactly else torch.float32)
+        return observe(lambda: (function, [x]), lambda f: f, False)
+
+    eager = partial(observed, lambda x: 1 - x.tanh() ** 2)
+    ours = observed(lambda x: x.cosh() ** -2 + floor)
+    assert (not inaccuracies(eager, eager(), ours, torch.float32)) == is_accurate
