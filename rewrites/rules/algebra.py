@@ -251,6 +251,7 @@ def cast_pieces(term: Term, whole: Term) -> Term:
     law="f(x[index]) = f(x)[index], if f treats that axis independently",
     example=Example(lambda x, i, w: x[(i > 0).long()] @ w, (2, 4), (9,), (4, 3)),
     loses=Loss.GRADIENT_SUM,
+    defines_new=True,  # so that its readers are priced as one loop with the gather
 )
 def gather_later(term: Term, gather: Term[Gather]) -> Term:
     worth(_expands(gather), "the gather selects fewer elements than there are")

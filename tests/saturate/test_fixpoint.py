@@ -67,6 +67,10 @@ def test_a_workload_reaches_a_fixpoint(case):
     assert max(row["found again"], row["moved by shuffling"]) < MOST
 
 
+def test_a_gather_that_has_moved_is_priced_as_it_is_when_read_back():
+    assert measured("graph_network", training=False, shuffles=1)["found again"] < MOST
+
+
 def test_random_programs_reach_a_fixpoint():
     jobs = []
     for seed in range(40):
