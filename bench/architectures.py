@@ -20,7 +20,7 @@ import torch
 import transformers as hf
 from torch.utils._pytree import tree_leaves
 
-from bench.whole_backend import cheap_compiles, verdict
+from bench.whole_backend import LEFT, cheap_compiles, verdict
 from tests.rebuilt import FUSED, Rebuilt
 
 TEXT = """
@@ -199,7 +199,7 @@ def summarise(rows, whole):
         total = Counter(row["equal"] for row in rows)
         print(f"{total[True]} uses equal eager, {total[False]} do not, eager fails {total[None]}:")
         print(*(row for row in rows if not row["equal"]), sep="\n")
-        partial_uses = [row for row in rows if row.get("products left to eager")]
+        partial_uses = [row for row in rows if row.get(LEFT)]
         print(f"in {len(partial_uses)}, Dynamo leaves layers to eager:", *partial_uses, sep="\n")
     else:
         fused, layers = (sum(row.get(key, 0) for row in rows) for key in ("fused", "attention"))

@@ -14,6 +14,7 @@ from eqsat_fx.backend import backend
 
 PRODUCTS = ("aten::linear", "aten::matmul", "aten::addmm", "aten::bmm", "aten::convolution")
 IN_A_GRAPH = "in a graph"
+LEFT = "products left to eager"
 
 
 @contextlib.contextmanager
@@ -90,7 +91,7 @@ def compared(compiler, model, calls, wanted):
             uncompiled += eager_products(call, model)
     if all(len(sizes) < 2 for sizes in watched.sizes.values()):
         raise AssertionError("no graph ran at more than one size")
-    return {"graphs": len(watched.sizes), "products left to eager": uncompiled}
+    return {"graphs": len(watched.sizes), LEFT: uncompiled}
 
 
 def described(error):
@@ -98,13 +99,20 @@ def described(error):
 
 
 def verdict(model, calls):
-    """`calls` are functions of the model, by label. Where we fail, stock Inductor is tried too."""
+    """`calls` are functions of the model, by label. Where we fail, stock Inductor is tried too.
+
+    We fail if we leave more products to eager than it does.
+    """
     try:
         wanted = [call(model) for call in calls.values()]
     except Exception as error:
         return {"equal": None, "eager": described(error)}
     try:
-        return {"equal": True, **compared(eqsat, model, calls, wanted)}
+        ours = compared(eqsat, model, calls, wanted)
+        if ours[LEFT] and ours[LEFT] > (theirs := compared(compile_fx, model, calls, wanted)[LEFT]):
+            error = f"{ours[LEFT]} {LEFT}, where stock Inductor leaves {theirs}"
+            return {"equal": False, "error": error, "inductor": "equals eager"}
+        return {"equal": True, **ours}
     except Exception as error:
         row = {"equal": False, "error": described(error), "inductor": "equals eager"}
     try:

@@ -61,6 +61,16 @@ def test_what_is_left_to_eager_is_counted(no_compilers):
     assert verdict(PartlyEager())["products left to eager"] > 0
 
 
+def test_leaving_more_to_eager_than_inductor_does_fails(monkeypatch):
+    def compared(compiler, *_):
+        return {whole_backend.LEFT: 3 * (compiler is whole_backend.eqsat)}
+
+    monkeypatch.setattr(whole_backend, "compared", compared)
+    row = verdict(Model())
+    assert row["equal"] is False
+    assert row["error"] == "3 products left to eager, where stock Inductor leaves 0"
+
+
 @pytest.mark.parametrize(
     ("model", "lengths", "error"),
     [
