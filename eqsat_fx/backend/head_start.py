@@ -6,6 +6,7 @@ seconds in other processes, during which this one would be idle.
 
 import contextvars
 from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
 
 from torch import fx
 
@@ -17,15 +18,19 @@ LEAST_NODES = 100
 
 
 class HeadStart:
+    _has_probed: ClassVar[bool] = False
+    """Inductor remembers what it found, for the life of the process."""
+
     def __init__(self) -> None:
         self._thread: ThreadPoolExecutor | None = None
 
     def begin(self, graph: fx.Graph) -> None:
         if (
-            not self._thread
+            not HeadStart._has_probed
             and len(graph.nodes) >= LEAST_NODES
             and main_device(graph).type == "cpu"
         ):
+            HeadStart._has_probed = True
             self._thread = ThreadPoolExecutor(1)
             # Inductor meets any error again, when it looks for itself.
             self._thread.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)

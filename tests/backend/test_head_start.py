@@ -8,7 +8,7 @@ from eqsat_fx.internals import inductor
 
 
 @pytest.mark.parametrize("least_nodes, probes", [(1, 1), (100, 0)])
-def test_a_probe_that_fails_spoils_nothing_and_leaves_no_thread(monkeypatch, least_nodes, probes):
+def test_one_probe_runs_and_if_it_fails_it_leaves_no_trace(monkeypatch, least_nodes, probes):
     threads = []
 
     def probe():
@@ -17,8 +17,9 @@ def test_a_probe_that_fails_spoils_nothing_and_leaves_no_thread(monkeypatch, lea
 
     monkeypatch.setattr(inductor, "probe_instruction_sets", probe)
     monkeypatch.setattr(head_start, "LEAST_NODES", least_nodes)
-    x = torch.randn(4, 4)
+    monkeypatch.setattr(head_start.HeadStart, "_has_probed", False)
     with torch._inductor.config.patch(fx_graph_cache=False):
         compiled = torch.compile(lambda x: x @ x, backend="eqsat", options={"strict": True})
-        torch.testing.assert_close(compiled(x), x @ x)
+        for x in (torch.randn(4, 4), torch.randn(4, 4).double()):
+            torch.testing.assert_close(compiled(x), x @ x)
     assert [thread.is_alive() for thread in threads] == [False] * probes
