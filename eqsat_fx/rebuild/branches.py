@@ -27,6 +27,11 @@ from eqsat_fx.walk import reached
 COND = torch.ops.higher_order.cond
 BRANCH = "eqsat_branch"
 """Among the annotations of a branch's nodes, which outlast AOTAutograd's tracing."""
+Operand = torch.Tensor | torch.SymInt | int
+Operands = Sequence[Operand]
+Tensors = tuple[torch.Tensor, ...]
+Bodies = Sequence[fx.GraphModule]
+"""The fast branch and the safe one, then the backward of each."""
 
 
 def is_branch(graph: fx.Graph) -> bool:
@@ -73,15 +78,26 @@ def emit_switch(
 
 
 def trained_cond(
-    test: Any, bodies: Sequence[Any], wanted: Sequence[int], flowing: Sequence[bool], operands: Any
-) -> Any:
+    test: torch.SymBool | bool,
+    bodies: Bodies,
+    wanted: Sequence[int],
+    flowing: Sequence[bool],
+    operands: Operands,
+) -> Tensors:
     """torch's own backward of a `cond` fills a gradient for each operand, frozen weights too."""
     return _TrainedCond.apply(test, bodies, wanted, flowing, *operands)
 
 
 class _TrainedCond(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, test: Any, bodies: Any, wanted: Any, flowing: Any, *operands: Any) -> Any:
+    def forward(
+        ctx: Any,
+        test: torch.SymBool | bool,
+        bodies: Bodies,
+        wanted: Sequence[int],
+        flowing: Sequence[bool],
+        *operands: Operand,
+    ) -> Tensors:
         ctx.test, ctx.backs, ctx.wanted, ctx.flowing = test, bodies[2:], wanted, flowing
         ctx.sizes = [x for x in operands if not isinstance(x, torch.Tensor)]
         ctx.save_for_backward(*(x for x in operands if isinstance(x, torch.Tensor)))
@@ -91,7 +107,7 @@ class _TrainedCond(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *incoming: torch.Tensor) -> Any:
+    def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         operands = (*ctx.saved_tensors, *ctx.sizes)
         dense = [
             x.clone(memory_format=torch.contiguous_format)
@@ -105,7 +121,11 @@ class _TrainedCond(torch.autograd.Function):
 
 
 def _body(
-    switch: Switch, way: Mapping[Term, Term], likes: list[Any], examples: list[Any], outer: Emitter
+    switch: Switch,
+    way: Mapping[Term, Term],
+    likes: Sequence[torch.Tensor],
+    examples: Operands,
+    outer: Emitter,
 ) -> tuple[fx.GraphModule, dict[Term, Emitted]]:
     frame = fx.Graph()
     for i, example in enumerate(examples):
@@ -129,11 +149,11 @@ def _body(
 
 
 def _backward(
-    body: fx.GraphModule, examples: list[Any], results: Any, wanted: list[int], outer: Emitter
+    body: fx.GraphModule, examples: Operands, results: Tensors, wanted: list[int], outer: Emitter
 ) -> fx.GraphModule:
     """From the operands and the results' gradients to those of the operands `wanted`."""
 
-    def gradients(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    def gradients(*arguments: Any) -> Tensors:
         operands, incoming = arguments[: len(examples)], arguments[len(examples) :]
         flowing = [
             x for x, like in zip(body(*operands), results, strict=True) if like.requires_grad
@@ -176,7 +196,7 @@ def _blank(eclass: Term) -> torch.Tensor:
     return torch.empty([runtime(eclass.numel)], **like)
 
 
-def _fresh(x: Any) -> Any:
+def _fresh(x: Operand) -> Any:
     return x.new_empty(x.shape) if isinstance(x, torch.Tensor) else x
 
 

@@ -6,7 +6,6 @@ take any sizes and strides, and hand to torch's usual kernel what oneDNN would d
 
 import itertools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,8 +85,8 @@ def _attention(
     spoilt = ~out.sum(-1).isfinite()
     for own, shared in places if spoilt.any() else ():
         if end := int(spoilt[own].flip(0).cumsum(0).count_nonzero()):
-            parts = q[own][:end], k[shared], v[shared], None if mask is None else mask[own][:end]
-            q1, k1, v1, mask1 = (x if x is None else x[None, None] for x in parts)
+            q1, k1, v1 = (x[None, None] for x in (q[own][:end], k[shared], v[shared]))
+            mask1 = None if mask is None else mask[own][None, None, :end]
             out[own][:end] = _fused_kernel(q1, k1, v1, mask1, causal, scale)[0, 0]
     return out
 
@@ -114,11 +113,12 @@ def _attend(
         out[rows] = _product(torch.softmax(scores, -1, out=scores), v[seen])
 
 
-def _fused_kernel(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Tensor:
+def _fused_kernel(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
     """It takes the last stride of each operand to be 1."""
-    q, k, v, mask = (
-        x if x is None or x.stride(-1) == 1 else x.contiguous() for x in (q, k, v, mask)
-    )
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    mask = mask if mask is None or mask.stride(-1) == 1 else mask.contiguous()
     kernel = aten._scaled_dot_product_flash_attention_for_cpu
     return kernel(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)[0]
 
