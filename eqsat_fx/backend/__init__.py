@@ -14,6 +14,7 @@ from typing import Any
 from torch import fx
 
 from eqsat_fx.backend.compilation import REPORTS, Compilation, tell
+from eqsat_fx.backend.messages import log_while_tracing
 from eqsat_fx.options import NAMES, Options
 from eqsat_fx.report import Report
 from eqsat_fx.warning import MOVED
@@ -42,6 +43,9 @@ def backend(
         return compiler(example_inputs)
     except Moved as moved:
         return _uncompiled(module, moved.__cause__ or moved, options)
+
+
+log_while_tracing(backend)
 
 
 def _compiler(

@@ -1,0 +1,20 @@
+"""Keeps a message that is logged only once from ending the graph, which would pin all it holds."""
+
+from contextlib import suppress
+from typing import Any
+
+from eqsat_fx.warning import MOVED
+
+
+def log_while_tracing(backend: object) -> None:
+    with suppress(*MOVED):  # the graph then ends there, as it does for Inductor
+        from eqsat_fx.internals.dynamo import on_logger_call
+
+        on_logger_call(backend, _logged_once)
+
+
+def _logged_once(method: Any, arguments: list[Any]) -> bool:
+    """A method under `functools.cache`, such as transformers' `warning_once`, may as well run now."""
+    if is_cached := hasattr(method, "cache_info"):
+        method(*arguments)
+    return is_cached
