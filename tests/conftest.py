@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from eqsat_fx.kernels.cpu import blocked_loss
 from eqsat_fx.rewrites.target import calibration, local
-from tests.targets import FAST_ONEDNN, rates_with
+from tests.targets import FAST_ONEDNN, SMALL_BLOCKS, rates_with
 
 # Test processes run side by side, and the programs are too small to gain from threads.
 torch.set_num_threads(1)
@@ -24,6 +25,12 @@ def plain_cpu(monkeypatch):
 @pytest.fixture
 def onednn(plain_cpu, monkeypatch):
     monkeypatch.setattr(calibration, "rates", rates_with(**FAST_ONEDNN))
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    for name, value in SMALL_BLOCKS.items():
+        monkeypatch.setattr(blocked_loss, name, value)
 
 
 @pytest.fixture

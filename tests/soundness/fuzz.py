@@ -22,7 +22,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 import eqsat_fx
 from eqsat_fx import pipeline
 from eqsat_fx.inputs.graph import job_for
-from eqsat_fx.kernels.cpu import onednn
+from eqsat_fx.kernels.cpu import blocked_loss, onednn
 from eqsat_fx.options import Options
 from eqsat_fx.rewrites.target import calibration
 from tests.oracle import observe
@@ -33,7 +33,7 @@ from tests.soundness.motifs import draw
 from tests.soundness.programs import N, Program
 from tests.soundness.symbolic import GuardFails, SymbolicTrace
 from tests.soundness.tensors import doubled, mismatches, nudge_all
-from tests.targets import FAST_ONEDNN, rates_with
+from tests.targets import FAST_ONEDNN, SMALL_BLOCKS, rates_with
 
 FAST_ROUTES = ("symbolic_trace", "symbolic_trace", "make_fx", "frozen", "symbolic")
 COMPILED_ROUTES = ("both stages", "joint stage", "inference", "dynamic")
@@ -218,6 +218,7 @@ class Runner:
                 with (
                     nullcontext() if case.cost_seed is None else random_costs(case.cost_seed),
                     mock.patch.multiple(onednn, **ONEDNN_AT_ANY_SIZE),
+                    mock.patch.multiple(blocked_loss, **SMALL_BLOCKS),
                     mock.patch.object(calibration, "rates", rates_with(**FAST_ONEDNN)),
                 ):
                     got = case.observed(self, n)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import torch
 
+from tests.soundness.losses import loss
 from tests.soundness.programs import Draft, Rejected, spelled
 
 UNARY = (
@@ -438,7 +439,7 @@ def twice(d):
 MOTIFS = (
     *[view, select, split, algebra, attention] * 3,
     *[unary, binary, project, gather, rows, mutate, relative] * 2,
-    *(join, softmax, cast, integers, convolution, peek, twice),
+    *(join, softmax, cast, integers, convolution, peek, twice, loss),
 )
 
 
