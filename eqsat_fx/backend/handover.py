@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from eqsat_fx.backend import patterns
 from eqsat_fx.backend.barriers import add_barriers
 from eqsat_fx.backend.decompositions import shielded
 from eqsat_fx.backend.fold_barriers import add_fold_barriers
+from eqsat_fx.backend.recomputation import recomputing_pays
 from eqsat_fx.backend.unit_sizes import spell_out_unit_sizes
 from eqsat_fx.fx.values import is_outermost
 from eqsat_fx.internals import inductor
@@ -88,6 +89,8 @@ class Handover:
         self.identity, self.missed = identity, missed
         self.cacheable = True
         self._cause: Exception | None = None
+        self._settings = ExitStack()
+        """Those that a pass has changed for the rest of the compile."""
 
     def keep_out_of_caches(self) -> None:
         """For a result that is worse than another attempt's may be. A pass calls this."""
@@ -106,6 +109,8 @@ class Handover:
 
         def before_patterns(graph: fx.Graph) -> None:
             module = owner(graph)
+            if recomputing_pays(graph):
+                self._recompute()
             joint(graph)
             with self._indispensable():
                 add_barriers(module.graph)
@@ -148,7 +153,8 @@ class Handover:
 
     def _compile(self, compiler: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return compiler(*arguments)
+            with self._settings:
+                return compiler(*arguments)
         except Exception:  # Inductor may have wrapped ours in one of its own
             cause, self._cause = self._cause, None
             if cause is None:
@@ -156,6 +162,13 @@ class Handover:
         if isinstance(cause, _CompileAgain):
             return self._compile(compiler, *arguments)
         raise Moved from cause
+
+    def _recompute(self) -> None:
+        try:
+            self._settings.enter_context(inductor.recomputing_operands())
+        except MOVED as error:
+            self.missed("recomputing activations", error)
+            self.keep_out_of_caches()
 
     def _identity(self, lasting: bool) -> str | None:
         return self.identity if self.cacheable or lasting else None

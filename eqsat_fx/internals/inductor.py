@@ -1,6 +1,7 @@
 """The private names that the backend needs of Inductor."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -55,3 +56,8 @@ def probe_instruction_sets() -> None:
     from torch._inductor.cpu_vec_isa import pick_vec_isa
 
     pick_vec_isa()
+
+
+def recomputing_operands() -> AbstractContextManager[Any]:
+    """Lets the partitioner compute again a value that a library kernel of the backward reads."""
+    return torch._functorch.config.patch(ban_recompute_materialized_backward=False)
