@@ -23,6 +23,8 @@ ROOT = Path(__file__).resolve().parent.parent
 CHECKS, TIMINGS = ("tests", "attention", "spellings", "traps"), ("kernels", "models")
 NEEDED = ("egglog", "highspy", "diskcache", "platformdirs", "pytest")
 GATED_TARGET = 1.1
+PYTEST_RAN = 0, 1, 5
+"""Its statuses when tests pass, when some fail, and when all are skipped or deselected."""
 
 
 class Part:
@@ -47,7 +49,9 @@ class Part:
         """Its rows, and one more if it did not get to the end."""
         try:
             self.process.wait(max(deadline - time.monotonic(), 0))
-            crashed = self.process.returncode not in ((0, 1) if self.section == "tests" else (0,))
+            crashed = self.process.returncode not in (
+                PYTEST_RAN if self.section == "tests" else (0,)
+            )
             last = [{"error": self.log.read_text()[-2000:]}] * (crashed or not self.rows.exists())
         except subprocess.TimeoutExpired:
             self.stop()
