@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,13 +14,16 @@ from eqsat_fx.choose.limits import never_much_worse
 from eqsat_fx.choose.prices import Choice, Priced, choose, price
 from eqsat_fx.choose.switches import switched
 from eqsat_fx.encode.encoder import encode
+from eqsat_fx.encode.returned import mark_outputs, without_markers
 from eqsat_fx.extract import cost
 from eqsat_fx.fx.emit import Emitter
 from eqsat_fx.fx.regions import find_regions
+from eqsat_fx.fx.symbols import counted
 from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import drop_dtype_checks, is_outermost, main_device, value_of
 from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
+from eqsat_fx.provenance.blocked import blocked
 from eqsat_fx.provenance.changes import Comparison
 from eqsat_fx.provenance.unfused import unfused
 from eqsat_fx.rebuild.branches import is_branch
@@ -27,6 +31,7 @@ from eqsat_fx.rebuild.builder import rebuild
 from eqsat_fx.rebuild.stores import without_idle_stores
 from eqsat_fx.report import Report
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.liveness.analysis import Liveness
 from eqsat_fx.rewrites.target.local import target_for
 from eqsat_fx.rewrites.terms.tensors import is_symbolic, tensors_in
 from eqsat_fx.saturate.egraph import EGraph
@@ -44,12 +49,19 @@ class Engine:
         modes = (t.fake_mode for t in values if isinstance(t, internals.FakeTensor))
         self.fake_mode = next(modes, None) or internals.FakeTensorMode()
         self.symbolic = is_symbolic(values)
+        self.counts = {s: n for node in job.module.graph.nodes for s, n in counted(node).items()}
+        self.analyses: dict[type, Any] = {}
         device = main_device(job.module.graph)
         with internals.real_tensors():
             self.target = target_for(device, options.described, runs_here=job.for_inductor)
         self.graph = internals.copy_graph(job.module.graph)
         self.graph.owning_module = job.module
         drop_dtype_checks(self.graph)
+        is_body = job.for_inductor and job.stage == "inference" and not is_outermost(self.graph)
+        self.gives_results = job.stage != "joint" and not is_body
+        """False for a joint graph, which has had its forward stage, and for an operator's body."""
+        if options.padding == "zero" and self.gives_results:
+            mark_outputs(self.graph)
         with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
             self.regions = find_regions(self.graph)
         rules = [each for rule in options.selected() for each in (rule, *rule.variants)]
@@ -73,6 +85,9 @@ class Engine:
             accurate=self.options.numerics != "fast",
             portable=job.portable,
             for_inductor=job.for_inductor,
+            may_wait=job.may_wait,
+            counts=self.counts,
+            analyses=self.analyses,
             target=self.target,
         )
         with ExitStack() as stack:
@@ -89,6 +104,8 @@ class Engine:
     def encode(self) -> None:
         frozen = {x: self.job.frozen[x.name] for x in self.graph.nodes if x.name in self.job.frozen}
         self.encoded = encode(self.graph, self.egraph, Tracer(self.fake_mode), self.regions, frozen)
+        root = self.encoded.terms[self.graph.output_node()]
+        self.analyses[Liveness] = Liveness(root, self.egraph.terms, self.egraph.retired)
 
     def price(self) -> Priced:
         model = _cost_model(self)
@@ -104,13 +121,8 @@ class Engine:
         model = cost.custom(self.options.cost) if callable(self.options.cost) else cost.estimate
         forecast = Forecast(self.egraph, self.encoded, best, model, freezing=bool(self.job.frozen))
         safe = never_much_worse(best, priced, forecast, cheapest)
-        return safe if safe is best or not self._may_branch() else switched(best, safe, forecast)
-
-    def _may_branch(self) -> bool:
-        """A joint graph has had its forward stage, and a branch cannot span both its passes."""
-        job = self.job
-        is_body = job.for_inductor and job.stage == "inference" and not is_outermost(self.graph)
-        return self.symbolic and job.stage != "joint" and not is_body
+        may_branch = self.symbolic and self.gives_results
+        return switched(best, safe, forecast) if may_branch and safe is not best else safe
 
     def rebuild(self, choice: Choice) -> fx.Graph:
         lowered = self.job.for_inductor and self.job.stage != "forward"
@@ -118,7 +130,7 @@ class Engine:
         symbols, autocast = self.encoded.symbols, self.regions.autocast
         emitter = Emitter(self.graph, symbols, self.fake_mode, autocast, table)
         self.emitted = rebuild(self.encoded, choice, self.egraph.origins, emitter)
-        return without_idle_stores(emitter.finished())
+        return without_markers(without_idle_stores(emitter.finished()))
 
     def report(self, choice: Choice, graph: fx.Graph) -> Report:
         job, saturation = self.job, self.saturation
@@ -130,6 +142,7 @@ class Engine:
             rewrites,
             *comparison.totals(freezing=bool(job.frozen)),
             unfused=unfused(self.encoded, saturation, choice),
+            blocked=blocked(self.encoded, choice) if self.gives_results else None,
             enodes=len(self.egraph.terms),
             iterations=tuple(saturation.iterations),
             applied=dict(+saturation.applied),

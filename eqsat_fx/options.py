@@ -32,6 +32,7 @@ class Options:
     check: bool = True
     target: Target | str | os.PathLike[str] | None = None
     iteration_limit: int = 10_000
+    padding: Literal["keep", "zero"] = "keep"
 
     @staticmethod
     def of(given: Mapping[str, Any], other_names: Iterable[str] = ()) -> Options:
@@ -43,6 +44,7 @@ class Options:
 
     def __post_init__(self) -> None:
         choices = {"numerics": ("exact", "rounding", "fast"), "extraction": ("exact", "greedy")}
+        choices |= {"padding": ("keep", "zero")}
         choices |= {} if callable(self.cost) else {"cost": ("model", "measured")}
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:

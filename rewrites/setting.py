@@ -4,11 +4,22 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from eqsat_fx.rewrites.target.description import Target, reference
+
+
+class Count(NamedTuple):
+    """A size that depends on data: how many of `rows` rows are live."""
+
+    rows: int | sympy.Expr
+    share: float
+    """The part of them that costs assume."""
+    most: float
+    """The part that they assume at worst."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,13 @@ class Setting:
     """The result must run with torch alone, so it may not call this package's operators."""
     for_inductor: bool = False
     """Inductor compiles the result."""
+    may_wait: bool = True
+    """The host may wait for the device, which a CUDA graph cannot record."""
+    counts: dict[sympy.Symbol, Count] = field(default_factory=dict, compare=False)
+    analyses: dict[type, Any] = field(default_factory=dict, compare=False)
+    """Those of the whole program, by their class."""
     target: Target = reference("cpu")  # noqa: RUF009
+    hints: dict[sympy.Expr, int] = field(default_factory=dict, compare=False)
     traces: dict[Hashable, Any] = field(default_factory=dict, compare=False)
     """What functions did on fake tensors, so that repeated layers are traced once."""
 

@@ -23,6 +23,7 @@ modules_of("eqsat_fx.rewrites.attention")
 
 aten = torch.ops.aten
 Translation = Term | Sequence[Term | None]
+_DROPOUT = [aten.empty_like.default, aten.bernoulli_.float, aten.div_.Scalar, aten.mul.Tensor]
 _FALSE_STRIDES = {"copysign", "heaviside", "ldexp", "logaddexp", "logaddexp2", "xlogy"}
 _FALSE_STRIDES |= {"logit_backward", "special_xlog1py"}
 """Pointwise operators whose fake results do not follow the strides of their operands."""
@@ -38,13 +39,31 @@ def translate(
             translator.terms[str(value)] = term
         else:
             translator.terms[id(value)] = term
-    for call in trace.calls:
+    # The steps around a matmul, as in an einsum, hand their strides to nobody.
+    has_matmul = any(call.target is aten.bmm.default for call in trace.calls)
+    for call in _with_whole_dropouts(trace.calls):
+        is_hidden = has_matmul and call.result is not trace.result
+        require(is_hidden or not has_false_strides(call), "its strides could not be restored")
         translator.add(call)
     if isinstance(trace.result, list | tuple):
         return [translator.terms.get(id(x)) for x in trace.result]
     require(isinstance(trace.result, torch.Tensor), "it gives no tensor")
     result = translator.argument(trace.result)
     return unchanged(result) if result.term.number >= 0 else result.term
+
+
+def _with_whole_dropouts(calls: Sequence[Recorded]) -> list[Recorded]:
+    """On a CPU, torch's dropout is four calls."""
+    found: list[Recorded] = []
+    for call in calls:
+        found.append(call)
+        if [x.target for x in found[-4:]] == _DROPOUT:
+            blank, noise, scaled, product = found[-4:]
+            x, (kept, *_) = blank.args[0], (*noise.args[1:], 0.5)  # a default is left out
+            if scaled.args[1] == kept and product.args[0] is x and not noise.kwargs:
+                arguments, results = (x, round(1 - kept, 15), True), (product.result, blank.result)
+                found[-4:] = [Recorded(aten.native_dropout.default, arguments, {}, results)]
+    return found
 
 
 def scalar_constant(tensor: Any) -> Term:
@@ -81,7 +100,6 @@ class _Translation:
         )
         assert translator is not None
         require(not call.kwargs.get("pin_memory"), "it pins memory")
-        require(not has_false_strides(call), "its strides could not be restored")
         # A symbolic float is an operand, for which only an elementwise operator has a place.
         attributes = [*call.kwargs.values(), *(() if is_pointwise(target) else call.args)]
         require(not any(isinstance(x, torch.SymFloat) for x in attributes), "a float is symbolic")

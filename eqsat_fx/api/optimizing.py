@@ -83,7 +83,7 @@ def optimize(
             return result
         examples = examples_for(program, example_inputs, example_kwargs)
         differentiable = joint or prepared.job.stage == "forward"
-        return _verified(result, prepared, examples, differentiable, chosen.strict)
+        return _verified(result, prepared, examples, differentiable, chosen)
 
 
 def prepare(
@@ -126,18 +126,24 @@ def _input(
 
 
 def _verified(
-    result: Result, prepared: Prepared, examples: Examples | None, gradients: bool, strict: bool
+    result: Result, prepared: Prepared, examples: Examples | None, gradients: bool, options: Options
 ) -> Result:
     leaves = internals.pytree.tree_leaves(examples)
     if examples is None or any(_holds_no_data(x) for x in leaves):
         message = "eqsat did not verify the result: that needs example inputs that hold data"
         warnings.warn(message, OptimizationWarning, stacklevel=3)
         return result
-    check = compare(prepared.original, result.module, *examples, gradients=gradients)
+    check = compare(
+        prepared.original,
+        result.module,
+        *examples,
+        gradients=gradients,
+        padded=options.padding == "zero",
+    )
     if not check.mismatch:
         return replace(result, check=check)
     reason = f"the result differs from the original: {check.mismatch}"
-    if strict:
+    if options.strict:
         raise VerificationError(reason)
     return Result(*prepared.finish(None), failed(prepared.job, reason), check)
 

@@ -84,11 +84,13 @@ class Compilation:
         if self.failed:
             return  # one warning for one compile
         try:
+            from eqsat_fx import internals
             from eqsat_fx.fx.emit import EMITTED
             from eqsat_fx.inputs.job import Job  # slow to import, and idle on a cache hit
             from eqsat_fx.pipeline import attempt  # slow to import, and idle on a cache hit
             from eqsat_fx.rebuild.branches import is_branch
 
+            waits = not internals.records_cuda_graphs()
             frozen = _frozen(module.graph) if stage == "inference" else {}
         except MOVED as error:
             self.go_without("its rewrites", error)
@@ -97,7 +99,7 @@ class Compilation:
             return
         if EMITTED in module.meta or is_branch(module.graph):
             return
-        job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen)
+        job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen, may_wait=waits)
         deadline = time.monotonic() + self.options.time_limit
         graph, report = attempt(job, self.options)
         REPORTS.append(report)

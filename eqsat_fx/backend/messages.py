@@ -14,7 +14,7 @@ def log_while_tracing(backend: object) -> None:
 
 
 def _logged_once(method: Any, arguments: list[Any]) -> bool:
-    """A method under `functools.cache`, such as transformers' `warning_once`, may as well run now."""
+    """A method under `functools.cache`, as transformers' `warning_once` is, may run now."""
     if is_cached := hasattr(method, "cache_info"):
         method(*arguments)
     return is_cached

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from itertools import chain
 from typing import NamedTuple
 
@@ -64,14 +65,18 @@ class Examiner:
             return None, Outcome(_SPENT)
         near = self.cutter.cut(pairs, anchors)
         self.spent += work.CUT * len(near) * len(self.sizes)
-        return near, self.thread.submit(self._at_all_sizes, near, anchors).result()
+        return near, self.thread.submit(
+            copy_context().run, self._at_all_sizes, near, anchors
+        ).result()
 
     def differs(
         self, pairs: Sequence[Pair], anchors: Mapping[fx.Node, fx.Node], sizes: Sizes
     ) -> bool:
         """Outside the budget, for blaming a rule."""
         self.spent, near = 0, self.cutter.cut(pairs, anchors)
-        outcome = self.thread.submit(self._settled, near, anchors, sizes, False).result()
+        outcome = self.thread.submit(
+            copy_context().run, self._settled, near, anchors, sizes, False
+        ).result()
         return outcome.difference is not None
 
     def _at_all_sizes(self, near: Sides, anchors: Mapping[fx.Node, fx.Node]) -> Outcome:

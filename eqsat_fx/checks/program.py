@@ -11,6 +11,8 @@ from torch import Tensor, fx
 from eqsat_fx import internals
 from eqsat_fx.checks.sides import Sides, is_number
 from eqsat_fx.checks.sizes import Sizes, UncheckableError
+from eqsat_fx.encode.returned import is_marker
+from eqsat_fx.fx.symbols import counted
 from eqsat_fx.fx.values import attribute, evaluate, value_of
 from eqsat_fx.rebuild.branches import COND, trained_cond
 from eqsat_fx.rewrites.terms.tensors import is_plain, tensors_in
@@ -82,8 +84,9 @@ def traced(
     likes = [value_of(node) for node in sides.operands]
     if not all(map(is_plain, likes)):
         raise UncheckableError("an operand is no plain tensor")
-    side, failure = _Interpreter(sides, sizes), None
-    with internals.FakeTensorMode(allow_non_fake_inputs=True), Recorder() as recorder:
+    recorder, failure = Recorder(), None
+    side = _Interpreter(sides, sizes, recorder.calls)
+    with internals.FakeTensorMode(allow_non_fake_inputs=True), recorder:
         operands = [_stored(like, sizes, differentiable) for like in likes]
         recorder.calls.clear()
         held = side.held
@@ -98,11 +101,18 @@ def traced(
         try:
             side.run(sides.new)
             found = [side.shaped(held[new], held[old].shape) for old, new in sides.pairs]
+            for i in (i for i, (old, _) in enumerate(sides.pairs) if is_marker(old)):
+                found[i] = torch.where(found[i] == 0, expected[i], found[i])
         except (RuntimeError, IndexError) as error:
             found, failure = expected, f"raises {error!r}"
 
     known = {id(x): Value(tuple(x.shape), x.dtype, x.requires_grad) for x in operands}
     inputs = list(known.values())
+    for i, call in enumerate(recorder.calls):
+        if call.target in _RESHAPES and id(call.result) in side.open_shapes:
+            recorder.calls[i] = call._replace(
+                args=(call.args[0], side.open_shapes[id(call.result)])
+            )
     old = _calls(recorder.calls[:count], known)
     wanted = [known[id(x)] for x in expected]
     new = _calls(recorder.calls[count:], known)
@@ -115,8 +125,12 @@ def traced(
 
 
 class _Interpreter:
-    def __init__(self, sides: Sides, sizes: Sizes) -> None:
-        self.anchors, self.sizes = sides.anchors, sizes
+    def __init__(self, sides: Sides, sizes: Sizes, calls: list[Recorded]) -> None:
+        self.anchors, self.sizes, self.calls = sides.anchors, sizes, calls
+        self.counts = {count for node in sides.new for count in counted(node)}
+        """Those that the sides find themselves, and so may differ from run to run."""
+        self.open_shapes: dict[int, list[int]] = {}
+        """By its `id`, the shape of a reshaped tensor, with -1 for such a size."""
         self.held: dict[fx.Node, Any] = {}
         self.last = Recorded(None, (), {}, None)
         """The call that was begun last."""
@@ -139,7 +153,30 @@ class _Interpreter:
             fast, safe, *_ = bodies if node.target is COND else bodies[0]
             body = fast if test else safe
             return _Reshaping(body).run(*operands)
+        if counted(node):
+            found = torch.empty(self.sizes.all(value_of(node).shape), dtype=torch.int64)
+            self.calls[-1] = Recorded(node.target, args, kwargs, found)
+            return found
+        if any(map(self._is_counted, node.all_input_nodes)):
+            return self._at_any_count(node, *args)
         return self.shaped(*args) if node.target in _RESHAPES else evaluate(node, args, kwargs)
+
+    def _is_counted(self, x: Any) -> bool:
+        size = value_of(x) if isinstance(x, fx.Node) else x
+        return isinstance(size, torch.SymInt) and bool(self.counts & size.node.expr.free_symbols)
+
+    def _at_any_count(self, node: fx.Node, x: Any, shape: Any = None, *_: Any) -> Tensor:
+        if node.target not in (*_RESHAPES, aten.reshape.default, aten.expand.default):
+            raise UncheckableError("a size depends on data")
+        given: Any = node.args[1]
+        free = [-1 if self._is_counted(n) else size for n, size in zip(given, shape, strict=True)]
+        if node.target is not aten.expand.default:
+            result = self.shaped(x, shape)
+            self.open_shapes.setdefault(id(result), free)
+            return result
+        if x.dim() != len(free) or any(n == -1 and m == 1 for n, m in zip(free, x.shape)):
+            raise UncheckableError("a size depends on data")
+        return x.expand(free)
 
     def shaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         self.last = Recorded(aten.reshape.default, (x, shape), {}, None)

@@ -130,7 +130,10 @@ class _Axes:
         inputs, out = call.inputs, self.dims[call.results[0]]
         if call.name == "reshape" and inputs:
             self._unify(self.dims[inputs[0]], out)
-            return lambda length: {"shape": [length(axis) for axis in out]}
+            pairs = list(zip(given["shape"], out, strict=True))
+            return lambda length: {"shape": [-1 if n == -1 else length(axis) for n, axis in pairs]}
+        if call.name == "nonzero":
+            return lambda length: {}
         if call.name in ("slice", "select", "cat", "split", "split_with_sizes"):
             if inputs and all(x.numel for x in (*inputs, *call.results)):
                 return self._link_pieces(call, given)

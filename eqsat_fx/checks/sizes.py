@@ -7,11 +7,16 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.terms.tensors import SYMBOLIC
 
 _SMALL = (3, 5, 7, 11, 13, 17, 19, 23)
 _ROUND = (4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 """For a size that a guard wants divisible."""
+
+
+NOMINAL = 101
+"""Stands for each count of live rows while the sides are traced. The run finds the true one."""
 
 
 class UncheckableError(Exception):
@@ -48,6 +53,7 @@ def assignments(shape_env: ShapeEnv | None, symbols: Iterable[sympy.Symbol]) -> 
     if shape_env is None:
         return [Sizes({})]
     hints = dict(shape_env.backed_var_to_val)
+    counts = dict.fromkeys(setting.current().counts, sympy.Integer(NOMINAL))
     free = sorted((x for x in set(symbols) if x in hints and x.is_integer), key=str)
     conditions = _conditions(shape_env) if free else []
     found = [hints]
@@ -63,7 +69,7 @@ def assignments(shape_env: ShapeEnv | None, symbols: Iterable[sympy.Symbol]) -> 
                     values = tried
                     break
         found.append(values)
-    return list(map(Sizes, found, (None, True, False)))[: 3 if free else 1]
+    return list(map(Sizes, [x | counts for x in found], (None, True, False)))[: 3 if free else 1]
 
 
 def _conditions(shape_env: ShapeEnv) -> list[sympy.Basic]:

@@ -84,6 +84,20 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x if train is False else x / (1 - p), torch.ones_like(x, dtype=torch.bool)
 
 
+def bernoulli(x: Tensor, p: float, **_: Any) -> Tensor:
+    return torch.ones_like(x)
+
+
+def rand(size: Any, **options: Any) -> Tensor:
+    return torch.zeros(size, **options)
+
+
+def sequence_attention(*arguments: Any) -> Tensor:
+    q, k, v, masks, plan, _, scale, hidden, dead_rows, dropout, *packed = arguments
+    given = q, k, v, masks, plan, None, scale, hidden, dead_rows, 0.0, *packed
+    return torch.ops.eqsat.sequence_attention(*given)[0] / (1 - dropout)
+
+
 def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return (x.float() if half_to_float and x.itemsize < 4 else x).softmax(dim)
 
@@ -106,6 +120,9 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_cudnn_attention": efficient_attention,
     "flex_attention": flex_attention,
     "native_dropout": dropout,
+    "bernoulli_": bernoulli,
+    "rand": rand,
+    "sequence_attention": sequence_attention,
     "_softmax": softmax,
     "_log_softmax": log_softmax,
     "inductor_force_stride_order": stored,

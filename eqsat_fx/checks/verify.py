@@ -45,8 +45,12 @@ def compare(
     kwargs: Mapping[str, Any] | None = None,
     *,
     gradients: bool = True,
+    padded: bool = False,
 ) -> Check:
-    """Leaves the inputs, the modules' state and the random number generators as they were."""
+    """Leaves the inputs, the modules' state and the random number generators as they were.
+
+    With `padded`, a row of an output may be zero.
+    """
     inputs = (tuple(args), dict(kwargs or {}))
     want = _observe(original, inputs, gradients, seed=0)
     try:
@@ -55,6 +59,8 @@ def compare(
         return Check(f"it raises {type(error).__name__}: {error}")
     if got.structure != want.structure:
         return Check("it returns another structure")
+    if padded:
+        want = _observe(original, inputs, gradients, seed=0, like=got.values)
     tolerance = _tolerance([*want.values.values(), *want.state.values()])
     faults = dict(_faults(want, got, tolerance))
     random: dict[str, str] = {}
@@ -85,7 +91,11 @@ def checked_on_first_call(
         if trusted is None:
             # A Dynamo graph takes its parameters as inputs, so there is no other state to copy.
             check = compare(
-                lambda *x: original(*x), compiled, args, gradients=torch.is_grad_enabled()
+                lambda *x: original(*x),
+                compiled,
+                args,
+                gradients=torch.is_grad_enabled(),
+                padded=options.padding == "zero",
             )
             if check.mismatch and options.strict:
                 raise VerificationError(f"the compiled graph differs from eager: {check.mismatch}")
@@ -110,7 +120,14 @@ class _Observation:
     drew: bool
 
 
-def _observe(program: Callable[..., Any], inputs: Any, gradients: bool, seed: int) -> _Observation:
+def _observe(
+    program: Callable[..., Any],
+    inputs: Any,
+    gradients: bool,
+    seed: int,
+    like: Mapping[str, Any] | None = None,
+) -> _Observation:
+    """The rows of its outputs that are zero in `like` are zeroed."""
     state: dict[str, Tensor] = {}
     if isinstance(program, nn.Module):
         state |= program.named_parameters(remove_duplicate=False)
@@ -125,6 +142,7 @@ def _observe(program: Callable[..., Any], inputs: Any, gradients: bool, seed: in
         else:
             result = program(*args, **kwargs)
         outputs, given = _named("output", result), _named("input", args) | _named("input", kwargs)
+        outputs |= {name: _zeroed(x, like[name]) for name, x in outputs.items() if like}
         sources = {
             f"the gradient of {name}": copies.leaves[id(x)]
             for name, x in (given | state).items()
@@ -179,6 +197,14 @@ def _seeded(tensors: Iterable[Tensor], seed: int) -> Iterator[Callable[[], bool]
     with torch.random.fork_rng(gpus):
         before = [generator.manual_seed(seed).get_state() for generator in generators]
         yield lambda: not all(map(torch.equal, before, (g.get_state() for g in generators)))
+
+
+def _zeroed(x: Any, like: Any) -> Any:
+    is_rows = isinstance(x, Tensor) and x.is_floating_point() and x.dim() and x.numel()
+    if not is_rows or getattr(like, "shape", None) != x.shape:
+        return x
+    blank = (like == 0).all(-1, True) if x.dim() > 2 else like == 0
+    return x.clone().masked_fill_(blank, 0) if blank.any() else x
 
 
 def _named(prefix: str, tree: Any) -> dict[str, Any]:

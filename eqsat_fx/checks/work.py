@@ -19,7 +19,11 @@ def factors(call: Call) -> list[Value]:
         return call.inputs[1:]
     if call.name == "matmul_epilogue":
         return [call.args[0], *call.args[1]]
-    return call.inputs[:2] if call.name in ("mm", "bmm", "convolution", "onednn_matmul") else []
+    return (
+        call.inputs[:2]
+        if call.name in ("mm", "bmm", "convolution", "onednn_matmul", "grouped_matmul")
+        else []
+    )
 
 
 def depth(call: Call, shape: Shapes = lambda x: x.shape) -> int:
@@ -46,6 +50,9 @@ class Meter:
             if factors(call):
                 products = math.prod(shape(call.results[0])) * depth(call, shape)
                 total += self.passes * products // _PRODUCTS_A_STEP
+            elif call.name == "sequence_attention":
+                q, (_, keys) = shape(call.inputs[0]), shape(call.args[3][3])
+                total += math.prod(q[:-1]) * keys * (8 + q[-1] // 8) * self.passes
             elif "attention" in call.name or call.name.startswith("masked_rows"):
                 is_backward = call.name.endswith("backward")
                 q, k = map(shape, call.inputs[is_backward:][:2])

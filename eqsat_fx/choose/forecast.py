@@ -15,6 +15,8 @@ from eqsat_fx.encode.encoder import Encoded
 from eqsat_fx.encode.original import Original
 from eqsat_fx.extract.cost import CostModel
 from eqsat_fx.fx.values import value_of
+from eqsat_fx.rewrites.attention.sequences import SequenceAttention, SequencePlan
+from eqsat_fx.rewrites.operators.packing import Live, Pack, Places, Unpack
 from eqsat_fx.rewrites.terms.sizes import Size, hint, normal, quotient, supposing, symbols_in
 from eqsat_fx.rewrites.terms.tensors import is_plain, tensors_in
 from eqsat_fx.rewrites.terms.term import Term
@@ -23,6 +25,7 @@ from eqsat_fx.walk import reached
 
 Terms = Mapping[Term, Term]
 """The term of each e-class that a program needs."""
+_PACKING = Live | Pack | Places | Unpack | SequencePlan | SequenceAttention
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,15 @@ class Difference:
         sizes = {x.numel for kernel in kernels for x in kernel.operands[:3]}
         loops = (term for term in self.new if not term.op.library)
         return {*kernels, *(x for x in loops if any(quotient(n, x.numel) for n in sizes))}
+
+    @cached_property
+    def excused(self) -> set[Term]:
+        """Whose time is not held against other sizes: those, and the steps of packing.
+
+        Packing is judged on a full batch of the example's sizes. Elsewhere it is linear in the
+        rows, and loses only its calls.
+        """
+        return self.fused | {term for term in self.new if isinstance(term.op, _PACKING)}
 
 
 class Forecast:

@@ -8,12 +8,15 @@ from eqsat_fx.choose.forecast import Difference, Forecast
 from eqsat_fx.choose.lifetimes import Buffer
 from eqsat_fx.choose.prices import Choice, Priced
 from eqsat_fx.choose.probes import Probe
+from eqsat_fx.rewrites.operators.packing import Live
 from eqsat_fx.rewrites.terms.term import Term
 
 TOLERANCE = 1.15
 """A result may take this many times the seconds and the bytes of the program as written,"""
 SPARE_SECONDS, SPARE_BYTES = 25e-6, 32e6
 """and these on top."""
+FULL_TOLERANCE = 1.05
+"""The same for a packed result at the example's sizes, when no row turns out to be dead."""
 PRECISE_ROUNDS, ROUNDS = 3, 6
 """Extraction is repeated without the worst terms, and later without all that came with them."""
 
@@ -25,6 +28,7 @@ def never_much_worse(
     for attempt in range(ROUNDS):
         differences = forecast.differences(choice.chosen, choice.written)
         worst = {*_too_slow(differences, forecast), *_too_large(choice, differences, forecast)}
+        worst |= _too_slow_when_full(choice, priced, forecast)
         if not worst:
             return choice
         if attempt >= PRECISE_ROUNDS:
@@ -37,6 +41,16 @@ def never_much_worse(
         priced = fewer
         choice = replace(cheapest(priced), costs=choice.costs, optimal=False)
     return replace(choice, chosen=choice.written, optimal=False)
+
+
+def _too_slow_when_full(choice: Choice, priced: Priced, forecast: Forecast) -> set[Term]:
+    if not any(isinstance(term.op, Live) for term in choice.chosen.values()):
+        return set()
+    full = forecast.probes.corners[0]
+    limit = FULL_TOLERANCE * forecast.written_seconds(full)
+    if forecast.seconds(choice.chosen.values(), full) <= limit:
+        return set()
+    return {term for term in priced.terms if isinstance(term.op, Live)}
 
 
 def _too_slow(differences: list[Difference], forecast: Forecast) -> Iterator[Term]:
@@ -55,14 +69,14 @@ def _too_slow(differences: list[Difference], forecast: Forecast) -> Iterator[Ter
                 growth = {
                     x: forecast.seconds([x], probe) - scale * forecast.seconds([x], example)
                     for x in difference.new
-                    if forecast.egraph.steps[x.number] and x not in difference.fused
+                    if forecast.egraph.steps[x.number] and x not in difference.excused
                 }
                 yield from _greatest(growth) or difference.new
 
 
 def compared(difference: Difference, probe: Probe, forecast: Forecast) -> tuple[float, float]:
     """The seconds of the new terms and of the old."""
-    new = (term for term in difference.new if term not in difference.fused)
+    new = (term for term in difference.new if term not in difference.excused)
     return forecast.seconds(new, probe), forecast.seconds(difference.old, probe)
 
 

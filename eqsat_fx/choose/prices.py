@@ -1,15 +1,18 @@
 """Prices the e-graph's terms, and has extraction pick one for each e-class."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 
 from eqsat_fx.encode.encoder import Encoded
 from eqsat_fx.encode.original import Original
 from eqsat_fx.extract.cost import CostModel
 from eqsat_fx.extract.graph import CostGraph, ENode
 from eqsat_fx.extract.solve import extract
-from eqsat_fx.rewrites.analyses.demand import RETURNED
+from eqsat_fx.rewrites.analyses.demand import MOVED, RETURNED
+from eqsat_fx.rewrites.operators.dropout import Drawn, draws
 from eqsat_fx.rewrites.operators.gather import Gather
+from eqsat_fx.rewrites.operators.packing import Pack
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.indexed import Copy, View
 from eqsat_fx.rewrites.terms.sizes import Size
@@ -91,12 +94,15 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
     written: dict[int, int] = {}
     for term in egraph.terms:
         operands = term.operands
-        if isinstance(term.op, Original):
+        if isinstance(term.op, Original | Drawn):
             written.setdefault(term.eclass.number, len(terms))
+        if isinstance(term.op, Original):
             total = FLOOR + sum(map(cost, term.op.priced_as(term)))
             label = term.op.node.name
         elif not term.op.runnable or (term in egraph.retired and not term.is_batched):
             # A batch's operand may have other members than the view that its reader absorbed.
+            continue
+        elif isinstance(term.op, Pack) and MOVED in term.marks:
             continue
         elif not term.facts.backward and any(x.facts.backward for x in operands):
             continue
@@ -164,4 +170,14 @@ def choose(priced: Priced, time_limit: float, *, exact: bool = True) -> Choice:
     written = {term.eclass: term for term in (terms[priced.written[x]] for x in needed)}
     chosen = {terms[index].eclass: terms[index] for index in selection.choices.values()}
     costs = {term: node.cost for term, node in zip(terms, nodes, strict=True)}
+    if twice := _drawn_twice(chosen.values()):
+        again = choose(priced.without(twice), time_limit, exact=exact)
+        return replace(again, costs=costs, optimal=False)
     return Choice(chosen, written, costs, selection.optimal)
+
+
+def _drawn_twice(terms: Iterable[Term]) -> set[Term]:
+    """The readers of one dropout must all see one mask."""
+    drawing = [(draw, term) for term in terms for draw in draws(term)]
+    counts = Counter(draw for draw, _ in drawing)
+    return {x for draw, x in drawing if counts[draw] > 1 and not isinstance(x.op, Original)}

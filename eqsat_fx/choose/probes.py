@@ -6,7 +6,7 @@ from functools import cached_property
 import sympy
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.terms.sizes import Size, hint, symbols_in
+from eqsat_fx.rewrites.terms.sizes import Size, evaluated, hint, symbols_in
 
 HIGHEST = 1 << 22
 """Stands for the upper end of a range that has none."""
@@ -19,20 +19,17 @@ Values = Mapping[sympy.Symbol, int]
 
 
 class Probe:
-    """Gives each size its value. With no values, it is the example."""
+    """Gives each size its value. With no values, it is the example. If `full`, no row is dead."""
 
-    def __init__(self, values: Values) -> None:
-        self.values = values
+    def __init__(self, values: Values, *, full: bool = False) -> None:
+        self.values, self.full = values, full
         self._known: dict[Size, int] = {}
 
     def __call__(self, size: Size) -> int:
         if isinstance(size, int):
             return size
         if size not in self._known:
-            shape_env = setting.current().shape_env
-            assert shape_env is not None
-            moved = size.xreplace({s: sympy.Integer(n) for s, n in self.values.items()})
-            self._known[size] = int(moved.xreplace(shape_env.backed_var_to_val))
+            self._known[size] = evaluated(size, self.values, full=self.full)
         return self._known[size]
 
 
@@ -42,7 +39,8 @@ class Probes:
     def __init__(self, written: Iterable[Size], others: Iterable[Size]) -> None:
         self._written = {size for size in written if type(size) is not int}
         self._sizes = self._written | {size for size in others if type(size) is not int}
-        self._example = {symbol: hint(symbol) for symbol in symbols_in(self._sizes)}
+        counts = setting.current().counts
+        self._example = {s: hint(s) for s in symbols_in(self._sizes) if s not in counts}
         self._most = max([MOST_ELEMENTS, *map(hint, self._written)])
         self._made: dict[tuple[int, ...], Probe] = {}
 
@@ -86,7 +84,8 @@ class Probes:
         return self._probe(possible)
 
     def _probe(self, values: Values) -> Probe:
-        return self._made.setdefault(tuple(values[s] for s in self._example), Probe(values))
+        key = tuple(values[s] for s in self._example)
+        return self._made.setdefault(key, Probe(values, full=True))
 
     def _is_possible(self, probe: Probe) -> bool:
         try:

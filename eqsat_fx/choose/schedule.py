@@ -2,12 +2,16 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torch import fx
 
 from eqsat_fx.encode.encoder import Encoded
 from eqsat_fx.encode.original import Original
+from eqsat_fx.fx.symbols import counted
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.operators.packing import Live
+from eqsat_fx.rewrites.terms.sizes import Size, counts_in
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.walk import reached
 
@@ -24,10 +28,29 @@ def scheduled(
     """
     position = {node: i for i, node in enumerate(encoded.graph.nodes)}
     reads = {eclass: term.operands for eclass, term in chosen.items()} | dict(switched or {})
+    reads = _after_counts(chosen, reads) if setting.current().counts else reads
     root = encoded.terms[encoded.graph.output_node()].eclass
     needed = {chosen[eclass]: reads[eclass] for eclass in reached([root], reads.__getitem__)}
     places = _places(chosen, origins, position)
     return {term: places[term.eclass] for term in _in_order(encoded, needed, places, position)}
+
+
+def _after_counts(
+    chosen: Mapping[Term, Term], reads: Mapping[Term, Sequence[Term]]
+) -> dict[Term, Sequence[Term]]:
+    """A term that needs a count of live rows waits for it, even if no operand has that size."""
+    counters = {count: eclass for eclass, term in chosen.items() for count in _counted(term)}
+    found = dict(reads)
+    for eclass, term in chosen.items():
+        needed = [counters.get(x, eclass) for x in counts_in([term.numel, *term.op.sizes])]
+        found[eclass] = [*reads[eclass], *(x for x in needed if x is not eclass)]
+    return found
+
+
+def _counted(term: Term) -> Iterable[Size]:
+    if isinstance(term.op, Original):
+        return counted(term.op.node)
+    return [term.numel] * isinstance(term.op, Live)
 
 
 def _places(

@@ -18,8 +18,9 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.demand import gradient_status
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.contraction import Contract
+from eqsat_fx.rewrites.operators.dropout import draws
 from eqsat_fx.rewrites.terms.indexed import Copy, source
-from eqsat_fx.rewrites.terms.sizes import Size, normal, product, symbols_in
+from eqsat_fx.rewrites.terms.sizes import Size, counts_in, normal, product, symbols_in
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.walk import reached
 
@@ -87,6 +88,8 @@ class _Planner:
         require(setting.current().for_inductor or not statuses, "it needs a gradient")
         symbols = symbols_in(x.numel for x in (*inputs, *fast, *safe))
         require(symbols, "its sizes are fixed")
+        require(not any(map(draws, difference.new)), "it draws random numbers")
+        require(not counts_in(symbols), "a size depends on data")
         require(
             all(s in forecast.encoded.symbols.sources for s in symbols), "a size is not at hand"
         )

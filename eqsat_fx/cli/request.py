@@ -61,6 +61,10 @@ class Request:
         Literal["exact", "rounding", "fast"],
         Option(help="exact: only rules that move data. fast: also laws that may lose accuracy."),
     ] = "rounding"
+    padding: Annotated[
+        Literal["keep", "zero"],
+        Option(help="zero: outputs may be 0 at the positions that attention hides as padding."),
+    ] = "keep"
     cost: Annotated[
         Literal["model", "measured"], Option(help="measured: time candidates on the device.")
     ] = "model"

@@ -91,6 +91,7 @@ def options(request: Request) -> dict[str, Any]:
         "rules": resolved(request.rules or ["all"]),
         "skip": resolved(request.skip or []),
         "numerics": request.numerics,
+        "padding": request.padding,
         "cost": request.cost,
         "extraction": request.extraction,
         "check": request.check,

@@ -13,7 +13,8 @@ import torch
 from torch import fx
 
 from eqsat_fx.encode.original import Original
-from eqsat_fx.fx.effects import Effects, find_effects, has_effect
+from eqsat_fx.encode.returned import is_marker
+from eqsat_fx.fx.effects import Effects, find_effects, has_effect, is_random
 from eqsat_fx.fx.in_place import make_pure
 from eqsat_fx.fx.regions import Regions
 from eqsat_fx.fx.symbols import Symbols
@@ -21,11 +22,12 @@ from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import attribute, value_of
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses import demand
-from eqsat_fx.rewrites.attention.partial import Dropout
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import CPU, Symbol
+from eqsat_fx.rewrites.operators.dropout import Dropout, draws
+from eqsat_fx.rewrites.operators.packing import Returned
 from eqsat_fx.rewrites.terms.sizes import normal, product, shape_of
-from eqsat_fx.rewrites.terms.tensors import is_plain, storages, tensors_in
+from eqsat_fx.rewrites.terms.tensors import is_plain
 from eqsat_fx.rewrites.terms.term import Facts, Term
 from eqsat_fx.rewrites.tracing import Trace
 from eqsat_fx.rewrites.translate import Translation, scalar_constant, translate
@@ -93,12 +95,14 @@ class _Encoder:
         translated = self._translate(node, trace, inputs)
         ordered = node in encoded.effects.ordered or node in encoded.regions.away
         ordered |= node.op == "output" or (translated is None and has_effect(node, trace))
+        ordered |= isinstance(translated, Term) and is_random(trace)
         before = [encoded.terms[x] for x in encoded.regions.entries.get(node, ())]
         op = Original(
             node, self._facts(node, inputs, translated, ordered), weight=self.frozen.get(node)
         )
         term = Term(op, inputs + before + (self.last_effect if ordered else []))
         encoded.terms[node] = egraph.add(term, node).having(Original)
+        earlier = self.last_effect
         if ordered:
             self.last_effect = [term]
         built: dict[Term, Term] = {}
@@ -110,6 +114,8 @@ class _Encoder:
         elif translated is not None:
             self.results[node] = [x and egraph.add(x, node, built=built) for x in translated]
         op.parts += built.values()
+        for draw in draws(term):
+            earlier = self.last_effect = [egraph.drawn(draw, term, earlier)]
 
     def _translate(
         self, node: fx.Node, trace: Trace | None, inputs: list[Term]
@@ -123,6 +129,8 @@ class _Encoder:
                 require("unbacked_bindings" not in node.meta, "it reads a tensor")
                 require(encoded.symbols.can_compute(size), "it depends on data")
                 return Term(Symbol(size))
+            if is_marker(node):
+                return Term(Returned(), inputs) if inputs[0].dtype else None
             if node.target is torch.ops.aten.lift_fresh_copy.default:
                 (literal,) = node.all_input_nodes
                 require(literal.op == "get_attr", "it is an input")
@@ -177,18 +185,3 @@ def _check(term: Term, node: fx.Node) -> None:
     require(term.facts[:3] == expected, "the size, dtype or device differs")
     if setting.current().differentiable:
         require(term.requires_grad == value.requires_grad, "the gradient differs")
-    if isinstance(term.op, Dropout):
-        require(_is_read_once(node), "a fused kernel would draw a second mask")
-
-
-def _is_read_once(node: fx.Node) -> bool:
-    """True if one node alone reads the value, through views and casts."""
-    while len(node.users) == 1:
-        (user,) = node.users
-        results = tensors_in(value_of(user))
-        if len([x for x in user.all_input_nodes if storages(value_of(x))]) > 1:
-            return True
-        if len(results) != 1:
-            return False
-        node = user
-    return False

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from eqsat_fx.rewrites.attention.partial import Dropout, Partial
+from eqsat_fx.rewrites.attention.partial import Partial
 from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
 
 
@@ -32,7 +32,7 @@ class Original(Operator):
         if not self.parts and term.definition is term:
             return [term]
         # A call of the fused kernel is translated with the masks that it only implies.
-        return [x for x in self.parts if isinstance(x.op, Partial | Dropout)] or self.parts
+        return [x for x in self.parts if isinstance(x.op, Partial)] or self.parts
 
     def work(self, term: Term) -> Work:
         if not self.node.op.startswith("call") or self.node.target is operator.getitem:

@@ -120,6 +120,12 @@ def has_effect(node: fx.Node, trace: Trace | None) -> bool:
     )
 
 
+def is_random(trace: Trace | None) -> bool:
+    """For a node that has terms. torch tags each fused attention as random, dropout or none."""
+    dropouts = torch.ops.aten.native_dropout.default, torch.ops.aten.bernoulli_.float
+    return trace is not None and any(call.target in dropouts for call in trace.calls)
+
+
 def _is_bookkeeping(node: fx.Node) -> bool:
     """An input, one result of several, or arithmetic on sizes."""
     if not node.op.startswith("call"):

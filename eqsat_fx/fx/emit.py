@@ -10,9 +10,10 @@ import torch
 from torch import fx
 
 from eqsat_fx import internals
-from eqsat_fx.fx.symbols import Symbols
+from eqsat_fx.fx.symbols import LIVE_SHARE, Symbols, counted
 from eqsat_fx.fx.values import value_key, value_of
-from eqsat_fx.rewrites.terms.sizes import normal
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.tensors import SYMBOLIC
 from eqsat_fx.rewrites.tracing import Recorded, Recorder
 
@@ -57,12 +58,15 @@ class Emitter:
         """The node whose source line and tags new nodes inherit."""
         self._results: list[fx.Node] = []
         self._scalars: dict[Any, Emitted] = {}
+        self._counters: dict[Size, fx.Node] = {}
+        """The `nonzero` behind each count of live rows."""
 
     def copy(self, node: fx.Node, arguments: Mapping[fx.Node, Emitted], value: Any) -> Emitted:
         new = internals.copy_node(self.graph, node, lambda x: arguments[x].node)
         if value is not value_of(node):
             new.meta[value_key(node)] = value
             new.meta.pop("tensor_meta", None)
+        self._counters |= dict.fromkeys(counted(new), new)
         return Emitted(new, value)
 
     def record(self, function: Callable[..., Any], *operands: Emitted) -> Emitted:
@@ -122,6 +126,11 @@ class Emitter:
         if isinstance(target, internals.OpOverload):
             alike = self.origin.meta if target is self.origin.target else {}
             node.meta["original_aten"] = alike.get("original_aten", target)
+        if target is aten.nonzero.default:
+            _, *shares = setting.current().counts[count := normal(value.size(0))]
+            node.meta["custom"] = node.meta.get("custom", {}) | {LIVE_SHARE: tuple(shares)}
+            node.meta["unbacked_bindings"] = internals.binding(value)
+            self._counters[count] = node
         return node
 
     def _argument(self, value: Any, nodes: dict[Any, Any]) -> Any:
@@ -160,7 +169,10 @@ class Emitter:
                 self._scalars[key] = Emitted(node, value)
             return self._scalars[key]
 
-        def read(node: fx.Node, dim: int | None) -> Emitted:
+        def read(size: Size) -> Emitted:
+            if counter := self._counters.get(size):
+                return call(aten.sym_size.int, Emitted(counter, value_of(counter)), 0)
+            node, dim = self.symbols.sources[size]
             given = Emitted(self.inputs[node], value_of(node))
             return given if dim is None else call(aten.sym_size.int, given, dim)
 

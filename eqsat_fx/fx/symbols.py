@@ -11,6 +11,8 @@ from torch import fx
 
 from eqsat_fx import internals
 from eqsat_fx.fx.values import value_of
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.setting import Count
 from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.tensors import is_plain
 
@@ -24,6 +26,20 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
     internals.size_functions.Max: torch.sym_max,
     internals.size_functions.Min: torch.sym_min,
 }
+
+
+LIVE_SHARE = "eqsat_live_share"
+"""Among the annotations of a `nonzero` of our own making, which outlast AOTAutograd's tracing."""
+
+
+def counted(node: fx.Node) -> dict[Size, Count]:
+    """The count of live rows that the node finds, if it is one that an earlier stage emitted."""
+    if node.target is not torch.ops.aten.nonzero.default:
+        return {}
+    shares, count = node.meta.get("custom", {}).get(LIVE_SHARE), normal(value_of(node).size(0))
+    if shares is None or not isinstance(count, sympy.Symbol):
+        return {}
+    return {count: Count(normal(value_of(node.all_input_nodes[0]).numel()), *shares)}
 
 
 class Symbols:
@@ -40,21 +56,19 @@ class Symbols:
                     self.sources.setdefault(normal(size), (node, dim))
 
     def can_compute(self, size: Size) -> bool:
-        if type(size) is int or size in self.sources:
+        if type(size) is int or size in self.sources or size in setting.current().counts:
             return True
         if size not in self._computable:
             function, parts = _parts(size)
             self._computable[size] = bool(function) and all(map(self.can_compute, parts))
         return self._computable[size]
 
-    def compute(
-        self, size: Size, read: Callable[[fx.Node, int | None], Any], call: Callable[..., Any]
-    ) -> Any:
-        """Builds `size` from `read(input, dimension)` with `call(function, a, b)`."""
+    def compute(self, size: Size, read: Callable[[Size], Any], call: Callable[..., Any]) -> Any:
+        """Builds `size` with `call(function, a, b)`, from counts and sources, which it `read`s."""
         if type(size) is int:
             return size
-        if size in self.sources:
-            return read(*self.sources[size])
+        if size in self.sources or size in setting.current().counts:
+            return read(size)
         function, parts = _parts(size)
         if function is None:
             raise NotImplementedError(f"cannot compute the size {size} from the inputs")

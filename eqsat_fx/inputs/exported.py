@@ -19,6 +19,7 @@ from torch.export.graph_signature import (
 )
 
 from eqsat_fx import internals
+from eqsat_fx.fx.symbols import counted
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.inputs.freezing import Folding, fresh_names, untrainable
 from eqsat_fx.inputs.graph import like, propagate
@@ -117,7 +118,7 @@ class ExportInput:
             graph=graph,
             graph_signature=ExportGraphSignature(inputs, outputs),
             state_dict=state,
-            range_constraints=dict(old.range_constraints),
+            range_constraints=_count_ranges(graph) | old.range_constraints,
             module_call_graph=_call_graph(old),
             example_inputs=self.examples,
             constants=constants,
@@ -169,6 +170,15 @@ def _leaves(program: ExportedProgram, examples: Examples | None) -> Sequence[Any
             f"and the keywords {list(names)}. Leave them out to use the program's own."
         )
     return leaves
+
+
+def _count_ranges(graph: fx.Graph) -> dict[Any, Any]:
+    """A saved program must list each size that its data decide."""
+    return {
+        count: value_of(node).fake_mode.shape_env.var_to_range[count]
+        for node in graph.nodes
+        for count in counted(node)
+    }
 
 
 def _call_graph(program: ExportedProgram) -> list[Any]:

@@ -21,3 +21,5 @@ class Job:
     """The result may call torch's own operators only."""
     frozen: Mapping[str, object] = field(default_factory=dict)
     """The input nodes whose values never change: their names, and those values."""
+    may_wait: bool = True
+    """False under CUDA graphs, where the host cannot wait for the device."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import inductor_prims
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy import functions as size_functions
@@ -82,6 +85,33 @@ def has_another_name(size: torch.SymInt) -> bool:
     return size.node._expr != size.node.expr
 
 
+def new_count(shape_env: ShapeEnv) -> torch.SymInt:
+    """A size that only the data will tell."""
+    with shape_env.ignore_fresh_unbacked_symbols():
+        count = shape_env.create_unbacked_symint()
+    symbolic_shapes._constrain_range_for_size(count)
+    return count
+
+
+def nonzero(flags: torch.Tensor, count: int | torch.SymInt) -> torch.Tensor:
+    """`flags.nonzero()`, which on a fake tensor finds `count` places.
+
+    The graph may have been traced with such sizes forbidden. They stay allowed from now on.
+    """
+    if isinstance(flags, FakeTensor):
+        shape_env = flags.fake_mode.shape_env
+        assert shape_env is not None
+        shape_env.settings = replace(shape_env.settings, allow_dynamic_output_shape_ops=True)
+        flags.nonzero_memo = count
+    return flags.nonzero()
+
+
+def binding(found: torch.Tensor) -> dict[Any, Any]:
+    """The `unbacked_bindings` of a `nonzero` node."""
+    path = symbolic_shapes.CallMethodKey("size"), pytree.SequenceKey(0)
+    return {found.size(0).node.expr: path}  # type: ignore[attr-defined]
+
+
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
@@ -150,6 +180,12 @@ def frozen_inputs() -> Sequence[Any]:
     if not config.freezing or torch.is_grad_enabled() or context is None:
         return ()
     return context.params_flat_unwrap_subclasses or ()
+
+
+def records_cuda_graphs() -> bool:
+    from torch._inductor import config
+
+    return config.triton.cudagraphs
 
 
 def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:

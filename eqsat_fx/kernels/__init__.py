@@ -1,6 +1,15 @@
 """What rebuilt graphs call at run time. Importing this registers our operators with torch."""
 
-from eqsat_fx.kernels.cpu import blocked_backward, blocked_loss, copies, masked_rows, onednn  # noqa: F401
+from eqsat_fx.kernels.cpu import (  # noqa: F401
+    blocked_backward,
+    blocked_loss,
+    copies,
+    grouped,
+    masked_rows,
+    onednn,
+    sequences,
+    zero_rows,
+)
 from eqsat_fx.kernels.triton import ops  # noqa: F401
 from eqsat_fx.kernels.triton.autotune import KernelWarning
 

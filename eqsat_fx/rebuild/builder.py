@@ -18,6 +18,7 @@ from eqsat_fx.fx.values import evaluate, value_of
 from eqsat_fx.rebuild.branches import emit_switch
 from eqsat_fx.rebuild.pinning import copy_as, lasting_copy, tied_to, with_unit_dims_as
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.operators.dropout import Drawn
 from eqsat_fx.rewrites.operators.slices import Slice, split
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.sizes import Shape, Size, are_equal, hint, normal, product, shape_of
@@ -71,6 +72,8 @@ class _Builder:
             return
         if isinstance(term.op, Original):
             self.values[term.eclass] = self._original(term.op)
+        elif isinstance(term.op, Drawn):
+            self.values[term.eclass] = Emitted(None, None)
         elif not (isinstance(term.op, Slice) and self._split(term.having(Slice))):
             self.values[term.eclass] = result = self._run(term)
             _check(term, result.value)

@@ -29,6 +29,7 @@ class Report(Findings):
             "unfused": [asdict(x) for x in self.unfused],
             "iterations": [x._asdict() for x in self.iterations],
             "checks": self.checks and asdict(self.checks),
+            "blocked": self.blocked and asdict(self.blocked),
             "target": self.target and asdict(self.target),
         }
 
@@ -60,6 +61,13 @@ class Report(Findings):
             lines.append(f"  and {rest} more")
         for first, *others in self.unfused_alike():
             lines.append(f"  {1 + len(others)} x not fused: {first.reason}{_at(first.source)}")
+        if self.blocked:
+            output, *rest_of_them = self.blocked.outputs
+            more = f" and {len(rest_of_them)} more" if rest_of_them else ""
+            lines.append(
+                f"  blocked: the output {output.node}, {output.type}{_at(output.source)}{more}, "
+                f'holds padded rows; padding="zero" would save {duration(self.blocked.saving)}'
+            )
         if self.checks and (self.rewrites or self.checks.left_out):
             lines.append(f"  {self.checks}")
         if self.target:

@@ -67,6 +67,23 @@ class Unfused:
 
 
 @dataclass(frozen=True, slots=True)
+class Output:
+    node: str
+    type: str
+    source: str
+    module: str
+
+
+@dataclass(frozen=True, slots=True)
+class Blocked:
+    """Outputs that hold padded rows, which must therefore be computed."""
+
+    outputs: tuple[Output, ...]
+    saving: float
+    """The seconds that `padding="zero"` is predicted to save."""
+
+
+@dataclass(frozen=True, slots=True)
 class Checks:
     """How many of the rewrites were run on random operands, and agreed with the program."""
 
@@ -150,6 +167,7 @@ class Findings:
     """None with `check=False`, and where the optimizer gave no graph."""
     target: Target | None = None
     """The machine that the costs are for."""
+    blocked: Blocked | None = None
 
     def alike(self) -> list[list[Rewrite]]:
         """The rewrites by rule and source line, the greatest saving first.

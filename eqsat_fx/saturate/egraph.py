@@ -8,6 +8,7 @@ from torch import fx
 
 from eqsat_fx.rewrites.laws.language import MERGED
 from eqsat_fx.rewrites.laws.rule import Rule
+from eqsat_fx.rewrites.operators.dropout import Drawn, draws
 from eqsat_fx.rewrites.terms.indexed import View
 from eqsat_fx.rewrites.terms.term import Operator, Term
 from eqsat_fx.saturate.matcher import Matcher
@@ -44,6 +45,7 @@ class EGraph:
         self._operators: dict[Operator, int] = {}
         self._heads: list[int] = []
         self._known: dict[tuple[int, ...], Term] = {}
+        self._draws: dict[object, tuple[Term, Sequence[Term]]] = {}
         self._matcher = Matcher(rules)
 
     def close(self) -> None:
@@ -83,7 +85,16 @@ class EGraph:
             tags = {term.op.name, *_class_names(kind)}
             self._matcher.add(term.number, head, sorted(tags), key[1:])
             self.union(earlier, term)
+            for draw in draws(term) if step and term.op.runnable else ():
+                done, before = self._draws[draw]
+                self.union(done, self.add(Term(Drawn(), [term, *before]), origin, step))
         return known
+
+    def drawn(self, draw: object, term: Term, before: Sequence[Term]) -> Term:
+        """The e-class that says a dropout has run: by `term`, or by any that takes its place."""
+        done = self.add(Term(Drawn(), [term, *before]), self.origins[term.number])
+        self._draws[draw] = done, before
+        return done
 
     def union(self, a: Term, b: Term) -> bool:
         """Records that two terms are equal, and says whether that is news."""

@@ -12,7 +12,7 @@ from eqsat_fx.rewrites.conditions import Refusal
 from eqsat_fx.rewrites.laws.accuracy import Accuracy
 from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.operators.slices import Concat
-from eqsat_fx.rewrites.rules import NORMAL_FORMS, SCHEDULE
+from eqsat_fx.rewrites.rules import AFTER, NORMAL_FORMS, SCHEDULE
 from eqsat_fx.rewrites.terms.indexed import Indexed
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.saturate.egraph import EGraph, Step
@@ -42,7 +42,11 @@ class Saturation:
     def __iter__(self) -> Iterator[Iteration]:
         """Goes round the phases, each to its own fixpoint, until none has anything to add."""
         quiet: set[str] = set()
+        waiting = dict(AFTER)
         for phase in cycle(SCHEDULE):
+            if phase in waiting:
+                continue
+            waiting = {later: first for later, first in waiting.items() if first != phase}
             while phase not in quiet:
                 if self._out_of_budget():
                     return

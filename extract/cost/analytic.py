@@ -25,10 +25,12 @@ class Overheads(NamedTuple):
     batch_item: float
     fork: float
     """Seconds to launch a generated kernel, a library kernel, a batch's item, and the threads."""
+    wait: float
+    """Seconds that the device idles while the host learns a number from it, and catches up."""
 
 
-_CPU = Overheads((12, 6), 4e6, loop=1e-6, call=6e-6, batch_item=1.5e-7, fork=4e-6)
-_GPU = Overheads((64, 32), 2e7, loop=4e-6, call=6e-6, batch_item=2e-9, fork=0)
+_CPU = Overheads((12, 6), 4e6, loop=1e-6, call=6e-6, batch_item=1.5e-7, fork=4e-6, wait=2e-6)
+_GPU = Overheads((64, 32), 2e7, loop=4e-6, call=6e-6, batch_item=2e-9, fork=0, wait=2e-4)
 _FRESH_SHARES = (6e6, 0.23), (2**25, 0.77)
 """From these sizes on, so much more of a new buffer comes from the operating system."""
 
@@ -56,7 +58,7 @@ def seconds(work: Work, dtype: torch.dtype, target: Target) -> float:
     # On a GPU arithmetic hides memory traffic. A short kernel runs on one thread.
     busy = compute + traffic if is_cpu else max(compute, traffic)
     busy = min(busy * target.threads, busy + fixed.fork * (work.loops + work.calls))
-    return busy + work.loops * fixed.loop + work.calls * fixed.call
+    return busy + work.loops * fixed.loop + work.calls * fixed.call + work.waits * fixed.wait
 
 
 def estimate(term: Term) -> float:

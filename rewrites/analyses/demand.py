@@ -36,6 +36,15 @@ def mark_detached(readers_first: Sequence[Term]) -> None:
             term.eclass.marks += (DETACHED,)
 
 
+MOVED = "a packing that has moved up, which is never worse, so that extraction need not weigh it"
+
+
+def inherit(rows: Term, whole: Term) -> None:
+    """What is asked of a value is asked of its live rows."""
+    marks = (x for x in (NEEDED, DETACHED) if x in whole.eclass.marks)
+    rows.eclass.marks += tuple(x for x in marks if x not in rows.eclass.marks)
+
+
 def gradient_status(term: Term) -> tuple[bool, bool, bool]:
     """Terms are batched only if this is the same for all of them."""
     return term.requires_grad, term.facts.backward, DETACHED in term.eclass.marks

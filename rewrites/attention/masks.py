@@ -114,24 +114,30 @@ def _on_cpu(parts: Parts) -> bool:
 
 def maskings(parts: Parts, rows: Axes) -> Iterator[Masking]:
     """The correct ways to mask, for a kernel whose rows are the axes `rows`."""
-    parts = _within(parts, Region())
+    parts = within(parts, Region())
     as_written = parts.recipe.dead_rows == "kernel"
     healthy = as_written or (_keeps_a_score(parts, rows) and not parts.may_be_lifted)
     keys, on_cpu = parts.keys, _on_cpu(parts)
     if len(leaves(rows)) == len(keys) == 1 and parts.recipe.scale > 0:
         (i,), (j,) = leaves(rows), keys
         future = Region(Order(j, i, 1)).range(parts.bias).high
-        past = _within(parts, Region(Order(i, j, 0)))
+        past = within(parts, Region(Order(i, j, 0)))
         hidden = future == -math.inf or (future <= MASKING and _keeps_a_score(parts, rows))
         # CUDA's kernels take a mask or `is_causal`, and the CPU's takes both.
         if hidden and (on_cpu or not past.is_biased):
             yield replace(_masking(past, parts, healthy), causal=True)
             return
         if future <= MASKING and _can_recompute(parts):
-            halves = past, _within(parts, Region(Order(j, i, 1)))
+            halves = past, within(parts, Region(Order(j, i, 1)))
             flags = _dead_up_to_diagonal(past, i, j)
             yield replace(_masking(past, parts, True), causal=True, recomputed=flags, halves=halves)
     yield _masking(parts, parts, healthy)
+
+
+def is_hidden_above_diagonal(parts: Parts, rows: Axes) -> bool:
+    if not len(leaves(rows)) == len(parts.keys) == 1:
+        return False
+    return Region(Order(parts.keys[0], leaves(rows)[0], 1)).range(parts.bias).high <= MASKING
 
 
 def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
@@ -355,7 +361,7 @@ def _keeps_a_score(parts: Parts, rows: Axes) -> bool:
     )
 
 
-def _within(parts: Parts, region: Region) -> Parts:
+def within(parts: Parts, region: Region) -> Parts:
     return parts.but(bias=_simplified(parts.bias, region), keep=_simplified(parts.keep, region))
 
 

@@ -14,16 +14,15 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
-from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import bounds
 from eqsat_fx.rewrites.attention.fused import FusedAttention
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
 from eqsat_fx.rewrites.operators.pointwise import compare, if_else
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, fresh, union, without
-from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened, source
-from eqsat_fx.rewrites.terms.sizes import hint, quotient
-from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
+from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, Opened
+from eqsat_fx.rewrites.terms.sizes import quotient
+from eqsat_fx.rewrites.terms.term import Facts, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
@@ -165,33 +164,6 @@ class Attention(Partial):
         assert self.as_written is not None
         q, k, bias, _, v = term.operands
         return self.as_written.work_on([q, k, v, bias], term.requires_grad)
-
-
-@dataclass(frozen=True)
-class Dropout(Operator):
-    """Dropout of attention weights, on a device whose fused kernel can draw the mask."""
-
-    runnable: ClassVar[bool] = False
-    probability: float
-    draw: object
-
-    def facts(self, operands: Sequence[Term]) -> Facts:
-        return self.derived(operands, operands[0].numel)._replace(frozen=False)
-
-    def work(self, term: Term) -> Work:
-        return Work(
-            operations=40 * hint(term.numel), read=term.nbytes, written=term.nbytes, loops=1
-        )
-
-
-@translates(aten.native_dropout.default)
-def _dropout(call: Call, x: Shaped, probability: Any, train: Any) -> Sequence[Term | None]:
-    weights = source(x.term)
-    weights = source(weights.operands[0]) if weights.op.name == "cast" else weights
-    require(call.device.type == "cuda" and setting.current().differentiable, "no kernel draws it")
-    require(weights.op.name == "softmax" and train, "it is not attention's dropout")
-    require(isinstance(probability, float) and 0 < probability < 1, "the rate is unusual")
-    return Term(Dropout(probability, object()), [x.term]), None
 
 
 def _kernel_call(

@@ -60,6 +60,10 @@ class Symbol(Operator):
 
     size: Size
 
+    @property
+    def sizes(self) -> Sequence[Size]:
+        return [self.size]
+
     def facts(self, operands: Sequence[Term]) -> Facts:
         return Facts(1, None, CPU)
 

@@ -24,7 +24,7 @@ from eqsat_fx.rewrites.terms.indexed import (
     opened,
     source,
 )
-from eqsat_fx.rewrites.terms.sizes import hint, runtime
+from eqsat_fx.rewrites.terms.sizes import Size, hint, runtime
 from eqsat_fx.rewrites.terms.term import Facts, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates, unchanged
 
@@ -65,6 +65,10 @@ class Pointwise(Labelled):
         if name == "div" and self.keywords:
             return "rounded_div"
         return _NAMES.get(name, name)
+
+    @property
+    def sizes(self) -> Sequence[Size]:
+        return [x for x in self.arguments if isinstance(x, sympy.Expr)]
 
     def facts(self, operands: Sequence[Term]) -> Facts:
         facts = self.derived(operands, self.signature.numel, self.dtype)
@@ -366,7 +370,8 @@ def _cast(call: Call, x: Shaped, *_: Any, pin_memory: Any = None, **__: Any) -> 
 
 @translates(aten.detach.default, exact=True)
 def _detach(call: Call, x: Shaped) -> Term:
-    if setting.current().differentiable:
+    is_constant = x.term.facts.frozen and not x.term.requires_grad
+    if setting.current().differentiable and not is_constant:
         return _as_written(call, call.target, [x])
     return unchanged(x)
 

@@ -5,8 +5,10 @@ from eqsat_fx.rewrites.modules import modules_of
 
 NORMAL_FORMS = ("views", "normalise")
 """These phases run first, and then beside every other."""
-SCHEDULE = (*NORMAL_FORMS, "recognise", "batch", "narrow", "siblings", "algebra", "kernels")
+SCHEDULE = (*NORMAL_FORMS, "recognise", "rows", "batch", "narrow", "siblings", "algebra", "kernels")
 """One round. Rounds repeat until nothing changes, so the order matters to speed alone."""
+AFTER = {"rows": "recognise"}
+"""A phase that analyses the whole program waits until another has had its first turn."""
 
 RULES: tuple[Rule, ...] = tuple(
     value

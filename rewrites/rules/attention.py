@@ -15,13 +15,14 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import ABSORBING, bounds
 from eqsat_fx.rewrites.attention.kernel_calls import kernel_calls
 from eqsat_fx.rewrites.attention.masks import is_training, stored
-from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Dropout, Parts, Scores, Weights
+from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Parts, Scores, Weights
 from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.constants import constant, number
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
+from eqsat_fx.rewrites.operators.dropout import Dropout
 from eqsat_fx.rewrites.operators.pointwise import (
     Pointwise,
     add,

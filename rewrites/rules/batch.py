@@ -13,11 +13,12 @@ from eqsat_fx.rewrites.conditions import Refusal, bounded, where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, Match
 from eqsat_fx.rewrites.operators.contraction import Contract, contract, flops
+from eqsat_fx.rewrites.operators.packing import Pack
 from eqsat_fx.rewrites.operators.slices import Concat, Slice, columns, concat, sliced
 from eqsat_fx.rewrites.terms.axes import Axis, among, around, extent, fresh, leaves, unify, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, Structured, View, opened
 from eqsat_fx.rewrites.terms.patterns import match
-from eqsat_fx.rewrites.terms.sizes import Size, hint, normal, quotient
+from eqsat_fx.rewrites.terms.sizes import Size, counts_in, hint, normal, quotient
 from eqsat_fx.rewrites.terms.term import Term
 
 family = Family("batch", phase="siblings", loses=Loss.NONE, batches=True)
@@ -113,7 +114,7 @@ def _unstacked(members: Sequence[Term]) -> Equalities:
     together=lambda term, part: (part.operands[0], part.op.rows, likeness(term), term.facts.depth),
 )
 def batch_split(matches: Sequence[Match]) -> Equalities:
-    bounded(not isinstance(matches[0].term.op, Slice | Concat | View), "it only moves data")
+    bounded(not isinstance(matches[0].term.op, Slice | Concat | View | Pack), "it only moves data")
     in_order = sorted(matches, key=lambda x: hint(x.part.op.start))
     members = _one_of_each(x.term for x in in_order)
     bounded(len(members) > 1 and len({x.part.op for x in matches}) > 1, "it has no sibling")
@@ -128,6 +129,7 @@ def _sharing(term: Term[Contract], position: int) -> Hashable:
         layout,
         gradient_status(term),
         term.facts.depth,
+        *counts_in([term.numel]),  # or a product would be merged with its own live rows
     )
 
 

@@ -5,9 +5,11 @@ import torch
 from eqsat_fx.rewrites.conditions import bounded, where
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
-from eqsat_fx.rewrites.operators.constants import number
+from eqsat_fx.rewrites.operators.constants import Iota, number
+from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.pointwise import arguments, cast
 from eqsat_fx.rewrites.operators.slices import Concat, Slice
+from eqsat_fx.rewrites.terms.axes import are_distinct, unify
 from eqsat_fx.rewrites.terms.indexed import Labelled, View, opened
 from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
@@ -110,6 +112,26 @@ def neutral_operand(term: Term) -> Term:
     where(getattr(a, "dtype", None) == term.dtype, "the operand is promoted")
     where(a.term.device == term.device, "the operand moves")
     return a.arranged(f.result)
+
+
+@family.rule(
+    match(gather=Gather.using(Iota)),
+    law="x[arange(n)] = x",
+    example=Example(lambda x: x[torch.arange(3)[:, None], torch.arange(4)].sin(), (3, 4)),
+    phase="normalise",
+    exact=False,
+    replaces=True,
+)
+def gather_in_order(gather: Term[Gather]) -> Term:
+    _, (x, *indices), result, coupled = opened(gather)
+    indices = [index.resolved() for index in indices]
+    for index, size in zip(indices, gather.op.extents, strict=True):
+        every = Iota(size, 0, 1, index.term.device)
+        where(index.term.definition.op == every, "an index skips or moves elements")
+    made = [axis for index in indices for axis in index.axes]
+    where(are_distinct(made), "it takes a diagonal")
+    unify(coupled, made)
+    return x.arranged(result)
 
 
 @family.rule(

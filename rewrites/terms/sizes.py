@@ -1,7 +1,7 @@
 """Arithmetic on sizes that may be symbolic. Every answer holds for all values of the symbols."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, reduce
@@ -57,7 +57,9 @@ def at_most(a: Size, b: Size) -> bool:
 def are_equal(a: Size, b: Size) -> bool:
     """True if that can be proved, by the guards too."""
     factors = sympy.Mul.make_args(sympy.factor(a - b)) if a != b else [0]
-    return any(at_most(x, 0) and at_most(0, x) for x in factors)
+    if any(at_most(x, 0) and at_most(0, x) for x in factors):
+        return True
+    return statically_known_true(runtime(a) == runtime(b))
 
 
 def hint(size: Size) -> int:
@@ -82,10 +84,29 @@ def symbols_in(sizes: Iterable[Size]) -> list[sympy.Symbol]:
     return sorted(found, key=str)
 
 
+def counts_in(sizes: Iterable[Size]) -> list[sympy.Symbol]:
+    """The symbols that count live rows."""
+    counts = setting.current().counts
+    return [symbol for symbol in symbols_in(sizes) if symbol in counts] if counts else []
+
+
+def evaluated(size: sympy.Expr, values: Mapping[sympy.Symbol, int], *, full: bool = False) -> int:
+    """With the example's value for any other symbol. With `full`, as few rows are dead as may be."""
+    known = setting.current()
+    assert known.shape_env is not None
+    given = {symbol: sympy.Integer(n) for symbol, n in values.items()}
+    for symbol in counts_in([size]):
+        rows, share, most = known.counts[symbol]
+        rows = evaluated(sympy.sympify(rows), values, full=full)
+        given[symbol] = sympy.Integer(max(round((most if full else share) * rows), 2))
+    return int(size.xreplace(given).xreplace(known.shape_env.backed_var_to_val))
+
+
 def _in_example(size: sympy.Expr) -> int:
-    shape_env = setting.current().shape_env
-    assert shape_env is not None
-    return int(size.xreplace(shape_env.backed_var_to_val))
+    hints = setting.current().hints
+    if size not in hints:
+        hints[size] = evaluated(size, {})
+    return hints[size]
 
 
 def runtime(size: Size) -> Any:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from eqsat_fx import internals
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.terms.sizes import Shape, at_most, hint, normal, shape_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -28,13 +29,17 @@ def is_symbolic(values: Sequence[Any]) -> bool:
 
 
 def is_plain(value: Any) -> bool:
-    """True for a dense, real tensor whose sizes follow from those of the inputs."""
+    """True for a dense, real tensor whose sizes follow from the inputs' and from counts of rows."""
     return (
         type(value) is internals.FakeTensor
         and value.layout == torch.strided
         and not (value.is_complex() or value.is_quantized or value.is_nested or value.is_neg())
-        and (_is_static(value) or not has_free_unbacked_symbols(value))
+        and (_is_static(value) or all(map(_is_count, free_unbacked_symbols(value))))
     )
+
+
+def _is_count(symbol: object) -> bool:
+    return symbol in setting.current().counts
 
 
 def _is_static(tensor: torch.Tensor) -> bool:

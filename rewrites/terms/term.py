@@ -54,6 +54,8 @@ class Work:
     """Library kernels."""
     scratch: float = 0
     """The part of `written` that goes to copies, which are freed when the kernel returns."""
+    waits: float = 0
+    """How often the host must learn a number from the device."""
 
     def __add__(self, other: Work) -> Work:
         return Work(*map(operator.add, vars(self).values(), vars(other).values()))
@@ -93,6 +95,11 @@ class Operator:
     def is_indirect(self) -> bool:
         """Reads its operand at places that another operand gives."""
         return False
+
+    @property
+    def sizes(self) -> Sequence[Size]:
+        """Those that `run` needs as numbers, besides the lengths of its operands and its result."""
+        return ()
 
     def facts(self, operands: Sequence[Term]) -> Facts:
         raise NotImplementedError

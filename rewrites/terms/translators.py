@@ -1,16 +1,34 @@
 """The table from ATen operators to terms. Each operator's module fills in its own rows."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
 from eqsat_fx.internals import OpOverloadPacket
 from eqsat_fx.rewrites.conditions import require
-from eqsat_fx.rewrites.terms.axes import Axes, Axis, Signature, fresh
+from eqsat_fx.rewrites.terms.axes import Axes, Axis, Signature, extent, fresh
 from eqsat_fx.rewrites.terms.indexed import Indexed, View
-from eqsat_fx.rewrites.terms.sizes import Shape
-from eqsat_fx.rewrites.terms.term import Term
+from eqsat_fx.rewrites.terms.sizes import Shape, Size, are_equal, runtime
+from eqsat_fx.rewrites.terms.term import Facts, Operator, Term
+
+
+@dataclass(frozen=True)
+class Resized(Operator):
+    """The same value, with its length in other symbols that only a guard equates to its own.
+
+    Labels of `a * b` elements meet logits of `c * d` rows so.
+    """
+
+    fusible: ClassVar[bool] = True
+    length: Size
+
+    def facts(self, operands: Sequence[Term]) -> Facts:
+        return operands[0].facts._replace(numel=self.length)
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        return x.flatten()[torch.arange(runtime(self.length), device=x.device)]
 
 
 class Shaped(NamedTuple):
@@ -27,8 +45,12 @@ class Shaped(NamedTuple):
     def aligned(self, dims: Axes) -> Indexed:
         """The value on the axes `dims`, to which it broadcasts."""
         pairs = list(zip(self.shape, dims[len(dims) - len(self.shape) :], strict=True))
-        require(all(size in (1, axis.size) for size, axis in pairs), "sizes are not provably equal")
-        return Indexed(self.term, [axis for size, axis in pairs if size != 1])
+        axes = [axis for size, axis in pairs if size != 1]
+        if all(size in (1, axis.size) for size, axis in pairs):
+            return Indexed(self.term, axes)
+        guarded = (size == 1 or are_equal(size, axis.size) for size, axis in pairs)
+        require(all(guarded), "sizes are not provably equal")
+        return Indexed(Term(Resized(extent(axes)), [self.term]), axes)
 
 
 class Call(NamedTuple):

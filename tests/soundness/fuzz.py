@@ -27,9 +27,9 @@ from eqsat_fx.options import Options
 from eqsat_fx.rewrites.target import calibration
 from tests.oracle import observe
 from tests.rebuilt import Rebuilt
+from tests.soundness import masked, motifs
 from tests.soundness.accuracy import inaccuracies
 from tests.soundness.costs import random_costs
-from tests.soundness.motifs import draw
 from tests.soundness.programs import N, Program
 from tests.soundness.symbolic import GuardFails, SymbolicTrace
 from tests.soundness.tensors import doubled, mismatches, nudge_all
@@ -53,7 +53,7 @@ class Case:
     """Its values are extreme, so it is judged by its error against float64."""
 
     @staticmethod
-    def drawn(rng, routes, hostile=False):
+    def drawn(rng, routes, hostile=False, draw=motifs.draw):
         route = rng.choice(routes)
         grad = route.endswith(("stage", "stages")) or rng.random() < 0.7
         options = {"extraction": "exact" if rng.random() < 0.1 else "greedy"}
@@ -280,6 +280,7 @@ def main():
     parser.add_argument("--compiled", type=float, default=0.05, help="share run by torch.compile")
     parser.add_argument("--inductor", type=float, default=0, help="share compiled by Inductor too")
     parser.add_argument("--hostile", type=float, default=0.75, help="share with hostile values")
+    parser.add_argument("--masked", type=float, default=0.05, help="share of padded layers")
     parser.add_argument("--shrink", type=int, default=60, help="attempts to shrink a failure")
     parser.add_argument("--verbose", action="store_true", help="list torch's own faults too")
     given = parser.parse_args()
@@ -291,7 +292,8 @@ def main():
         rng = random.Random(seed)
         routes = COMPILED_ROUTES if rng.random() < given.compiled else FAST_ROUTES
         routes = INDUCTOR_ROUTES if rng.random() < given.inductor else routes
-        case = Case.drawn(rng, routes, hostile=rng.random() < given.hostile)
+        draw = masked.draw if random.Random(str(seed)).random() < given.masked else motifs.draw
+        case = Case.drawn(rng, routes, hostile=rng.random() < given.hostile, draw=draw)
         verdict, faults, reports = judge(case)
         verdicts[verdict] += 1
         if verdict == "inherited" and given.verbose:

@@ -1,0 +1,214 @@
+"""Layers on a padded batch run on its real tokens."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import eqsat_fx
+from eqsat_fx.choose import limits
+from tests.checking import NewReports
+from tests.oracle import differences
+from tests.rebuilt import Rebuilt
+from tests.rewrites.liveness.padded import (
+    ATTENTIONS,
+    WIDTH,
+    encoder,
+    inputs,
+    masks,
+    matmul_rows,
+    pooled,
+)
+
+
+def on_every_mask(function, grad=True, given=None, arguments=inputs, **options):
+    """Compiled once, on a batch that is full."""
+    rebuilt = Rebuilt(**options)
+    compiled = rebuilt(function)
+    for name, mask in (given or masks()).items():
+        assert not differences(
+            lambda: (function, arguments(mask, grad)), lambda _: compiled, grad
+        ), name
+    assert rebuilt.compiles == 1
+    return rebuilt
+
+
+@pytest.mark.parametrize(
+    ("attention", "causal", "grad"),
+    [
+        ("sdpa", False, True),
+        ("sdpa", True, False),
+        ("filled", True, True),
+        ("added", False, False),
+        ("added", True, True),
+    ],
+)
+def test_a_pooled_stack_runs_packed_for_any_mask(attention, causal, grad):
+    rebuilt = on_every_mask(partial(pooled, attend=ATTENTIONS[attention], causal=causal), grad)
+    assert all(matmul_rows(rebuilt))
+    assert rebuilt.operators["sequence_attention"] == 2
+
+
+def test_a_row_of_minus_infinity_gives_nan_only_where_it_is_read():
+    def first_tokens(*args):
+        return encoder(*args, attend=ATTENTIONS["infinite"])[:, :2] * 2
+
+    given = {name: mask for name, mask in masks().items() if name != "none"}
+    assert on_every_mask(first_tokens, False, given).operators["nonzero"]
+
+
+def test_masks_that_differ_only_in_spelling_are_one():
+    def function(x, mask, *weights):
+        batch, length = mask.shape
+        built = mask.bool()[torch.arange(batch)[:, None], torch.arange(length) + 0]
+        return encoder(x, built, *weights).masked_fill(~(mask != 0)[..., None], 0).sum(1) + (
+            encoder(x, built, *weights) * mask[..., None].float()
+        ).amax(1)
+
+    rebuilt = on_every_mask(function, given={"right": masks()["right"]})
+    assert rebuilt.operators["nonzero"] == 1
+    assert all(matmul_rows(rebuilt))
+
+
+def test_one_compile_serves_every_batch_and_length():
+    given = {size: masks(*size)["holes"] for size in ((5, 48), (2, 9), (7, 70))}
+
+    def arguments(mask, grad):
+        x, mask, *weights = inputs(mask, grad)
+        for tensor in (x, mask):
+            torch._dynamo.mark_dynamic(tensor, (0, 1))
+        return x, mask, *weights
+
+    assert all(matmul_rows(on_every_mask(pooled, True, given, arguments)))
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_ignored_labels_and_padding_join(shifted):
+    def loss(x, mask, *weights):
+        logits = F.linear(encoder(x, mask, *weights, causal=True), weights[0])
+        labels = torch.where(x.detach()[..., 0] > 0, x.detach()[..., 1].gt(0).long(), -100)
+        if shifted:
+            logits, labels = logits[:, :-1], labels[:, 1:]
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    assert all(matmul_rows(on_every_mask(loss)))
+
+
+def test_an_output_keeps_its_padded_rows_and_the_report_says_what_that_costs():
+    reports = NewReports()
+    rebuilt = on_every_mask(encoder, grad=False)
+    assert not matmul_rows(rebuilt)[-1]
+    (report,) = reports
+    (output,) = report.blocked.outputs
+    assert "F.layer_norm" in output.source
+    assert 0.2 < report.blocked.saving / report.before.seconds <= 0.4
+    assert 'padding="zero" would save' in str(report)
+    assert "Blocked" in report._repr_html_()
+    assert report.to_dict()["blocked"]["outputs"][0]["type"] == "f32[3, 96, 128]"
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_padding_zero_zeroes_padded_rows_and_nothing_else(grad):
+    def written(x, mask, *weights):
+        hidden = encoder(x, mask, *weights, causal=True)
+        return hidden, hidden[:, 0].tanh(), x.sum(1)
+
+    def wanted(x, mask, *weights):
+        hidden, *others = written(x, mask, *weights)
+        return hidden * mask[..., None], *others
+
+    rebuilt, reports = Rebuilt(padding="zero"), NewReports()
+    compiled = rebuilt(written)
+    for mask in masks().values():
+        assert not differences(lambda: (wanted, inputs(mask, grad)), lambda f: compiled, grad)
+    assert all(matmul_rows(rebuilt))
+    assert not any(report.blocked for report in reports)
+
+
+def test_padding_zero_spares_a_token_that_only_causality_hides():
+    def strictly_past(q, k, v, seen):
+        return F.scaled_dot_product_attention(q, k, v, seen.tril(-1))
+
+    function = partial(encoder, attend=strictly_past, causal=True)
+    on_every_mask(function, False, {"full": masks()["full"]}, padding="zero")
+
+
+def test_verify_allows_the_zeros():
+    args = inputs(masks()["right"])
+    result = eqsat_fx.optimize(encoder, args, padding="zero", verify=True, strict=True)
+    assert result.check.mismatch is None
+    assert not result.module(*args)[0, 1:].any()
+
+
+def test_a_portable_result_is_padded_again_for_attention_and_can_be_saved(tmp_path):
+    result = eqsat_fx.optimize(pooled, inputs(masks()["full"], False), strict=True)
+    targets = {str(node.target) for node in result.program.graph.nodes}
+    assert "aten.nonzero.default" in targets
+    assert not any("eqsat" in target for target in targets)
+    torch.export.save(result.program, tmp_path / "packed.pt2")
+    loaded = torch.export.load(tmp_path / "packed.pt2")
+    for module in (loaded.module(), eqsat_fx.optimize(loaded, strict=True).module):
+        for mask in masks().values():
+            args = inputs(mask, False)
+            torch.testing.assert_close(module(*args), pooled(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_nothing_is_packed_if_a_full_batch_would_suffer(monkeypatch):
+    monkeypatch.setattr(limits, "FULL_TOLERANCE", 1.0)
+    rebuilt = on_every_mask(pooled, False, {"right": masks()["right"]})
+    assert not rebuilt.operators["nonzero"]
+
+
+def test_exact_numerics_pack_nothing():
+    rebuilt = on_every_mask(pooled, False, {"right": masks()["right"]}, numerics="exact")
+    assert not rebuilt.operators["nonzero"]
+
+
+def test_cuda_graphs_rule_out_a_size_that_depends_on_data():
+    with torch._inductor.config.patch({"triton.cudagraphs": True}):
+        rebuilt = on_every_mask(pooled, False, {"right": masks()["right"]})
+    assert not rebuilt.operators["nonzero"] + rebuilt.operators["sequence_attention"]
+
+
+def test_a_nan_in_a_discarded_row_reaches_nothing():
+    x, mask, *weights = inputs(masks()["right"], False)
+    spoilt = x.masked_fill(mask[..., None] == 0, torch.nan)
+    torch.testing.assert_close(
+        Rebuilt()(pooled)(spoilt, mask, *weights), pooled(x, mask, *weights), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_the_backward_skips_rows_whose_gradient_is_zero():
+    pool = torch.compiler.disable(lambda hidden, mask: hidden * mask[..., None])
+
+    def function(x, mask, *weights):
+        return pool(encoder(x, mask, *weights), mask)
+
+    given = {name: mask.repeat(4, 1) for name, mask in masks().items()}
+    assert on_every_mask(function, True, given).operators["matmul_skipping_zeros"] >= 4
+
+
+def test_a_cache_is_read_up_to_its_last_live_key():
+    def step(q, k, v, position):
+        return F.scaled_dot_product_attention(q, k, v, (torch.arange(2048) <= position)[None])
+
+    rebuilt, (k, v) = Rebuilt(), torch.randn(2, 2, 4, 2048, 64)
+    compiled, q = rebuilt(step), torch.randn(2, 4, 1, 64, requires_grad=True)
+    for position in map(torch.tensor, (2047, 100, 0)):
+        unfilled = (torch.arange(2048) > position)[:, None]
+        got = compiled(q, *(x.masked_fill(unfilled, torch.nan) for x in (k, v)), position)
+        want = step(q, k, v, position)
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), q) for x in (got, want)))
+    assert rebuilt.compiles == 1
+
+
+def test_through_inductor():
+    function = partial(pooled, causal=True)
+    compiled = torch.compile(function, backend="eqsat", options={"strict": True})
+    for i, mask in enumerate(masks().values()):
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert not differences(
+                lambda: (function, inputs(mask, layers=1)), lambda _: compiled, True
+            )
