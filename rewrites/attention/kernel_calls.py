@@ -1,5 +1,6 @@
 """The ways to run one attention on the fused kernel: which axes are its rows, heads and batch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -125,10 +126,27 @@ class KernelCall:
     def mask_dtype(self, mask: Indexed) -> torch.dtype:
         return mask_dtype(self.parts, mask)
 
+    @property
+    def key_scale(self) -> float:
+        """The part of the scale that the keys carry, so that the kernel's is a power of two.
+
+        The CPU's backward applies the scale at another step than its forward. Large scores then
+        round differently in the two, and the exponential of the difference has no bound.
+        """
+        parts = self.parts
+        is_ours = parts.recipe.dead_rows != "kernel" and not self.kernel
+        fraction = abs(math.frexp(parts.recipe.scale)[0])
+        needed = is_ours and setting.current().accurate and is_training(parts)
+        return fraction if needed and fraction != 0.5 else 1
+
+    def _scaled(self, x: Indexed) -> Indexed:
+        return x if self.key_scale == 1 else mul(x, self.key_scale)
+
     def operands(self) -> list[tuple[Indexed, Sequence[Axes]]]:
         parts, masking = self.parts, self.masking
         dims = replace(self.dims, depth=masking.depth(self.dims.depth))
-        tensors = *masking.queries_and_keys(parts.but(k=_centred_keys(parts))), parts.v
+        k = self._scaled(_centred_keys(parts))
+        tensors = *masking.queries_and_keys(parts.but(k=k)), parts.v
         pairs: list[tuple[Indexed, Sequence[Axes]]] = list(
             zip(tensors, dims.of_operands(), strict=True)
         )
@@ -141,7 +159,7 @@ class KernelCall:
         (shapes, terms), recipe = _placed(self.operands()), self.parts.recipe
         op = FusedAttention(
             shapes,
-            recipe.scale,
+            recipe.scale / self.key_scale,
             self.masking.causal,
             recipe.dropout,
             recipe.draw,
@@ -212,7 +230,7 @@ class KernelCall:
             Indexed(Term(Pick(i, extent(axes), parts.q.dtype), [backward]), axes)
             for i, axes in enumerate(layouts)
         )
-        return [zeroed(dq, masking.live_queries), zeroed(dk, masking.live_keys), dv]
+        return [zeroed(dq, masking.live_queries), zeroed(self._scaled(dk), masking.live_keys), dv]
 
 
 def free_axes(parts: Parts) -> tuple[list[Axis], list[Axis], list[Axis]]:

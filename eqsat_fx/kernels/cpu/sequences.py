@@ -91,7 +91,8 @@ class _Call:
     def backward(
         self, grad: Tensor, out: Tensor, logsumexp: Tensor, generator: torch.Generator | None
     ) -> Sequence[Tensor]:
-        if self.is_fused:
+        # With large scores, the kernel's gradients are far less exact than those of a softmax.
+        if self.is_fused and self.style.dead_rows == "kernel":
             tensors = grad, self.q, self.k, self.v, out, logsumexp
             return _FLASH_BACKWARD(*tensors, 0.0, self.at.kind == Kind.CAUSAL, **self._options())
         return self._spelled_out_backward(grad, generator)
