@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.internals import inductor
@@ -61,12 +62,26 @@ def _sound(passes: Sequence[Any], replaced: tuple[str, ...], graph: fx.Graph) ->
                 if not name.startswith(replaced) and (
                     name in wanted or module.endswith(_SOUND_MODULES) or is_users
                 ):
-                    sound.patterns[key].append(entry)
+                    sound.patterns[key].append(_wary(entry))
                 else:
                     left_out.add(name)
         copies.append(sound.apply)
     _check_names(left_out, replaced)
     return copies
+
+
+def _wary(entry: Any) -> Any:
+    """A pattern whose test cannot be decided for a count of live rows does not match."""
+
+    def check(match: Any) -> Any:
+        try:
+            return entry.extra_check(match)
+        except GuardOnDataDependentSymNode:
+            return False
+
+    wary = copy.copy(entry)
+    wary.extra_check = check
+    return wary
 
 
 def _check_names(left_out: Collection[str], replaced: tuple[str, ...]) -> None:
