@@ -20,7 +20,7 @@ from xml.etree import ElementTree
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKS, TIMINGS = ("tests", "attention", "spellings", "traps"), ("kernels", "models")
+CHECKS, TIMINGS = ("tests", "attention", "rows", "spellings", "traps"), ("kernels", "models")
 NEEDED = ("egglog", "highspy", "diskcache", "platformdirs", "pytest")
 GATED_TARGET = 1.1
 PYTEST_RAN = 0, 1, 5

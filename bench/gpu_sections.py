@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from bench import gpu_attention
+from bench import gpu_attention, gpu_rows
 from bench.kernels import count_kernels
 from bench.peers import own_frame
 from bench.step import Step, error
@@ -145,6 +145,7 @@ def kernel_row(problem, tuning):
 
 SECTIONS = {
     "attention": (gpu_attention.CASES, gpu_attention.check),
+    "rows": (gpu_rows.CASES, gpu_rows.check),
     "spellings": (spellings.CASES, check_spelling),
     "traps": (traps.CASES, check_trap),
     "kernels": (LAYERS, time_layer),
@@ -162,7 +163,7 @@ def main():
     args = parser.parse_args()
     names, measure = SECTIONS[args.section]
     names = [name for name in names if any(word in name for word in args.cases or [""])]
-    if measure in (gpu_attention.check, check_spelling, check_trap):
+    if measure in (gpu_attention.check, gpu_rows.check, check_spelling, check_trap):
         torch.set_default_device(args.device)
         torch.backends.cudnn.allow_tf32 = False  # the oracle's tolerance is for float32
     with args.output.open("w") as file:

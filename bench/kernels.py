@@ -6,7 +6,8 @@ import re
 import torch
 
 FUSED = re.compile(
-    r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention\w*|eqsat::onednn_attention"
+    r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention\w*"
+    r"|eqsat::(onednn_|trained_|sequence_)?attention(_backward)?"
 )
 
 
@@ -46,7 +47,17 @@ def flops(event):
             return 2 * product_flops(shapes[0], shapes[1], causal=values[4])
         case "_scaled_dot_product_flash_attention_for_cpu_backward":
             return 5 * product_flops(shapes[1], shapes[2], causal=values[7])
+        case "eqsat::attention" | "eqsat::trained_attention":
+            return 2 * native_flops(shapes, causal=values[11])
+        case "eqsat::attention_backward":
+            return 5 * native_flops(shapes[2:], causal=values[13])
     return 0
+
+
+def native_flops(shapes, causal):
+    """Packed keys are shared out evenly among the sequences."""
+    query, (*_, keys, width), flags = shapes[0], shapes[1], shapes[6]
+    return product_flops(query, (keys // flags[0] if flags else keys, width), causal)
 
 
 def product_flops(query, key, causal):

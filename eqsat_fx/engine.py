@@ -86,6 +86,7 @@ class Engine:
             portable=job.portable,
             for_inductor=job.for_inductor,
             may_wait=job.may_wait,
+            may_redraw=job.may_redraw,
             counts=self.counts,
             analyses=self.analyses,
             target=self.target,

@@ -1,4 +1,4 @@
-"""The package's warning. It imports nothing, so that it can also tell of an import that failed."""
+"""The package's warnings. This imports nothing, so that it can tell of an import that failed."""
 
 MOVED = (ImportError, AttributeError, TypeError)
 """What a private name of torch's raises once it has moved, or takes other arguments."""
@@ -6,3 +6,7 @@ MOVED = (ImportError, AttributeError, TypeError)
 
 class OptimizationWarning(UserWarning):
     """A graph was left as it was, because optimizing it failed."""
+
+
+class KernelWarning(UserWarning):
+    """A kernel of ours was dropped, because it failed to build or disagreed with PyTorch."""

@@ -41,6 +41,8 @@ class Setting:
     """Inductor compiles the result."""
     may_wait: bool = True
     """The host may wait for the device, which a CUDA graph cannot record."""
+    may_redraw: bool = True
+    """A dropout may draw other numbers than eager's."""
     counts: dict[sympy.Symbol, Count] = field(default_factory=dict, compare=False)
     analyses: dict[type, Any] = field(default_factory=dict, compare=False)
     """Those of the whole program, by their class."""

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from eqsat_fx.kernels.cpu import blocked_loss
+from eqsat_fx.rewrites.operators import native
 from eqsat_fx.rewrites.target import calibration, local
 from tests.targets import FAST_ONEDNN, SMALL_BLOCKS, rates_with
 
@@ -25,6 +26,12 @@ def plain_cpu(monkeypatch):
 @pytest.fixture
 def onednn(plain_cpu, monkeypatch):
     monkeypatch.setattr(calibration, "rates", rates_with(**FAST_ONEDNN))
+
+
+@pytest.fixture
+def without_native(monkeypatch):
+    """As on a machine that cannot build our C++ kernels."""
+    monkeypatch.setattr(native, "builds", lambda kernel, dtype: False)
 
 
 @pytest.fixture

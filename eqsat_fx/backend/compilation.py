@@ -90,7 +90,7 @@ class Compilation:
             from eqsat_fx.pipeline import attempt  # slow to import, and idle on a cache hit
             from eqsat_fx.rebuild.branches import is_branch
 
-            waits = not internals.records_cuda_graphs()
+            waits, redraws = not internals.records_cuda_graphs(), not internals.draws_as_eager()
             frozen = _frozen(module.graph) if stage == "inference" else {}
         except MOVED as error:
             self.go_without("its rewrites", error)
@@ -99,7 +99,8 @@ class Compilation:
             return
         if EMITTED in module.meta or is_branch(module.graph):
             return
-        job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen, may_wait=waits)
+        job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen)
+        job = replace(job, may_wait=waits, may_redraw=redraws)
         deadline = time.monotonic() + self.options.time_limit
         graph, report = attempt(job, self.options)
         REPORTS.append(report)

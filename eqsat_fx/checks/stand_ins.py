@@ -98,6 +98,16 @@ def sequence_attention(*arguments: Any) -> Tensor:
     return torch.ops.eqsat.sequence_attention(*given)[0] / (1 - dropout)
 
 
+def native_attention(*arguments: Any) -> Tensor:
+    *operands, _, scale, cap, dropout, causal, dead_rows = arguments
+    style = scale, cap, 0.0, causal, dead_rows
+    return torch.ops.eqsat.trained_attention(*operands, None, *style) / (1 - dropout)
+
+
+def dropout_mask(seed: Tensor, count: int, p: float) -> Tensor:
+    return torch.ones(count, dtype=torch.bool)
+
+
 def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return (x.float() if half_to_float and x.itemsize < 4 else x).softmax(dim)
 
@@ -123,6 +133,8 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "bernoulli_": bernoulli,
     "rand": rand,
     "sequence_attention": sequence_attention,
+    "trained_attention": native_attention,
+    "dropout_mask": dropout_mask,
     "_softmax": softmax,
     "_log_softmax": log_softmax,
     "inductor_force_stride_order": stored,

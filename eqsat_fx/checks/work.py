@@ -53,6 +53,10 @@ class Meter:
             elif call.name == "sequence_attention":
                 q, (_, keys) = shape(call.inputs[0]), shape(call.args[3][3])
                 total += math.prod(q[:-1]) * keys * (8 + q[-1] // 8) * self.passes
+            elif call.name in ("attention", "trained_attention"):
+                q, k, flags = call.args[0], call.args[1], call.args[6]
+                keys = shape(flags)[1] if flags else shape(k)[2]
+                total += math.prod(shape(q)[:-1]) * keys * (8 + shape(q)[-1] // 8) * self.passes
             elif "attention" in call.name or call.name.startswith("masked_rows"):
                 is_backward = call.name.endswith("backward")
                 q, k = map(shape, call.inputs[is_backward:][:2])

@@ -15,7 +15,7 @@ from eqsat_fx.encode.encoder import Encoded
 from eqsat_fx.encode.original import Original
 from eqsat_fx.extract.cost import CostModel
 from eqsat_fx.fx.values import value_of
-from eqsat_fx.rewrites.attention.sequences import SequenceAttention, SequencePlan
+from eqsat_fx.rewrites.attention.sequences import SequencePlan
 from eqsat_fx.rewrites.operators.packing import Live, Pack, Places, Unpack
 from eqsat_fx.rewrites.terms.sizes import Size, hint, normal, quotient, supposing, symbols_in
 from eqsat_fx.rewrites.terms.tensors import is_plain, tensors_in
@@ -25,7 +25,6 @@ from eqsat_fx.walk import reached
 
 Terms = Mapping[Term, Term]
 """The term of each e-class that a program needs."""
-_PACKING = Live | Pack | Places | Unpack | SequencePlan | SequenceAttention
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +53,7 @@ class Difference:
         Packing is judged on a full batch of the example's sizes. Elsewhere it is linear in the
         rows, and loses only its calls.
         """
-        return self.fused | {term for term in self.new if isinstance(term.op, _PACKING)}
+        return self.fused | {term for term in self.new if _packs(term)}
 
 
 class Forecast:
@@ -147,6 +146,11 @@ class Forecast:
             with supposing(probe):
                 self._known[key] = measure(term)
         return self._known[key]
+
+
+def _packs(term: Term) -> bool:
+    is_ragged = term.op.name == "fused_attention" and term.op.skips_by_data
+    return is_ragged or isinstance(term.op, Live | Pack | Places | Unpack | SequencePlan)
 
 
 def _operands_first(terms: list[Term]) -> list[Term]:

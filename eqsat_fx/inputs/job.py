@@ -23,3 +23,5 @@ class Job:
     """The input nodes whose values never change: their names, and those values."""
     may_wait: bool = True
     """False under CUDA graphs, where the host cannot wait for the device."""
+    may_redraw: bool = True
+    """False where Inductor has been asked for eager's random numbers."""

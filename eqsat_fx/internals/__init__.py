@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from ctypes import CDLL
 from dataclasses import replace
 from typing import Any
 
@@ -108,7 +109,7 @@ def nonzero(flags: torch.Tensor, count: int | torch.SymInt) -> torch.Tensor:
 
 def binding(found: torch.Tensor) -> dict[Any, Any]:
     """The `unbacked_bindings` of a `nonzero` node."""
-    path = symbolic_shapes.CallMethodKey("size"), pytree.SequenceKey(0)
+    path: Any = symbolic_shapes.CallMethodKey("size"), pytree.SequenceKey(0)
     return {found.size(0).node.expr: path}  # type: ignore[attr-defined]
 
 
@@ -186,6 +187,22 @@ def records_cuda_graphs() -> bool:
     from torch._inductor import config
 
     return config.triton.cudagraphs
+
+
+def draws_as_eager() -> bool:
+    from torch._inductor import config
+
+    return config.fallback_random
+
+
+def compiled_library(source: str) -> CDLL:
+    """Built for this processor with Inductor's compiler and OpenMP, or found in its cache."""
+    from torch._inductor import config
+    from torch._inductor.codecache import CppCodeCache
+
+    exact = {"cpp.enable_unsafe_math_opt_flag": False}
+    with real_tensors(), config.patch(exact | {"cpp.enable_floating_point_contract_flag": "fast"}):
+        return CppCodeCache.load(source)
 
 
 def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:

@@ -13,6 +13,7 @@ from eqsat_fx.fx.describing import module_path, operator_name, source_line
 from eqsat_fx.report.records import Unfused, duration
 from eqsat_fx.rewrites.attention.flex import FlexAttention
 from eqsat_fx.rewrites.attention.fused import FusedAttention
+from eqsat_fx.rewrites.attention.native import NativeAttention
 from eqsat_fx.rewrites.attention.partial import Attention, Partial, Scores, Weights
 from eqsat_fx.rewrites.conditions import Unprofitable
 from eqsat_fx.rewrites.operators.contraction import Contract
@@ -103,7 +104,7 @@ class _Inquiry:
     def cause(self, before: list[fx.Node], softmax: fx.Node, after: list[fx.Node]) -> _Cause:
         """Follows the steps of recognition along the way, to where they stopped."""
         way, product = [*before, softmax, *after], after[-1]
-        if self._has(product, FusedAttention, FlexAttention):
+        if self._has(product, FusedAttention, FlexAttention, NativeAttention):
             return self._costs(way, softmax)
         selected = self.saturation.egraph.rules
         if not any(rule in selected for rule in _ATTENTION):

@@ -31,6 +31,8 @@ def measured(settled: Collection[Term] = (), deadline: float = math.inf) -> Cost
         expected = estimate(term)
         if not (expected and term.op.library) or isinstance(term.op, FlexAttention):
             return expected
+        if term.op.skips_by_data:  # random operands would not show what it skips
+            return expected
         _require_present(term.device)
         work = term.op.work(term)
         decided = term.eclass in settled and source(term).eclass in settled

@@ -29,6 +29,10 @@ def serves(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def device_has(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
+    return setting.current().target.on(device).has(kernel, dtype)
+
+
 class Demand(NamedTuple):
     """All that decides which kernels are right for a call."""
 
@@ -82,7 +86,7 @@ class Demand(NamedTuple):
         return self.dtype.itemsize == 2 and fits and (self.rows == self.keys or not self.causal)
 
     def _device_has(self, kernel: str) -> bool:
-        return setting.current().target.on(self.device).has(kernel, self.dtype)
+        return device_has(kernel, self.device, self.dtype)
 
 
 def attend(

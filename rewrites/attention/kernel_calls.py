@@ -79,7 +79,7 @@ def _flat(dims: Sequence[Axes]) -> list[Axis]:
     return leaves([axis for axes in dims for axis in axes])
 
 
-def _placed(
+def placed(
     pairs: Sequence[tuple[Indexed, Sequence[Axes]]],
 ) -> tuple[tuple[Shape, ...], list[Term]]:
     shapes = tuple(tuple(map(extent, dims)) for _, dims in pairs)
@@ -156,7 +156,7 @@ class KernelCall:
         return pairs
 
     def forward(self) -> Term:
-        (shapes, terms), recipe = _placed(self.operands()), self.parts.recipe
+        (shapes, terms), recipe = placed(self.operands()), self.parts.recipe
         op = FusedAttention(
             shapes,
             recipe.scale / self.key_scale,
@@ -191,7 +191,7 @@ class KernelCall:
             x for half in self.masking.halves or (parts, parts) for x in (half.bias, half.keep)
         ]
         pairs += [(x, dims.of_mask(x, dims.keys if x.axes else [])) for x in masks]
-        shapes, terms = _placed([*pairs, (flags, dims.of_mask(flags, []))])
+        shapes, terms = placed([*pairs, (flags, dims.of_mask(flags, []))])
         return Term(MaskedRows(shapes, parts.recipe.scale), terms)
 
     def with_blocked_backward(self, parts: Parts) -> Indexed:
@@ -202,7 +202,7 @@ class KernelCall:
         pairs += [
             (x, dims.of_mask(x, dims.keys if x.axes else [])) for x in (parts.bias, parts.keep)
         ]
-        shapes, terms = _placed(pairs)
+        shapes, terms = placed(pairs)
         return Indexed(
             Term(WithAttentionGradient(shapes, parts.recipe.scale), terms), _flat(pairs[0][1])
         )
@@ -240,17 +240,23 @@ def free_axes(parts: Parts) -> tuple[list[Axis], list[Axis], list[Axis]]:
     return shared, without(scores, shared), without(parts.v.axes, [*scores, *parts.keys])
 
 
+def row_choices(parts: Parts) -> list[Dimensions]:
+    """The rows are all the axes of the queries alone, or one of the longest. None has a batch."""
+    shared, queries, values = free_axes(parts)
+    longest = sorted(queries, key=lambda axis: -hint(axis.size))[:2] if len(queries) > 1 else []
+    return [
+        Dimensions([], shared, without(queries, rows), rows, parts.keys, parts.depth, values)
+        for rows in (queries, *([axis] for axis in longest))
+    ]
+
+
 def kernel_calls(parts: Parts) -> list[KernelCall]:
     """Every call that is correct and worth pricing. Refuses if there is none."""
-    shared, queries, values = free_axes(parts)
-    _require_kernel(parts, values)
-    longest = sorted(queries, key=lambda axis: -hint(axis.size))[:2] if len(queries) > 1 else []
+    _require_kernel(parts, free_axes(parts)[2])
     calls, refusal = [], None
-    for rows in [queries, *([axis] for axis in longest)]:
+    for dims in row_choices(parts):
         try:
-            for masking in maskings(parts, rows):
-                group = without(queries, rows)
-                dims = Dimensions([], shared, group, rows, parts.keys, parts.depth, values)
+            for masking in maskings(parts, dims.rows):
                 on_cuda = cuda.serves(parts.q.term.device)
                 calls.append((_cuda_call if on_cuda else _cpu_call)(parts, dims, masking))
         except Refusal as reason:
@@ -266,9 +272,13 @@ def _cut(dims: Dimensions, place: int) -> Dimensions:
     return replace(dims, batch=heads[:place], heads=heads[place:])
 
 
-def _cpu_call(parts: Parts, dims: Dimensions, masking: Masking) -> KernelCall:
+def least_copying(parts: Parts, masking: Masking, dims: Dimensions) -> Dimensions:
     cuts = [_cut(dims, i) for i in _boundaries(leaves(dims.heads), parts)]
-    return KernelCall(parts, min(cuts, key=lambda x: _copied(parts, masking, x)), masking, None)
+    return min(cuts, key=lambda x: _copied(parts, masking, x))
+
+
+def _cpu_call(parts: Parts, dims: Dimensions, masking: Masking) -> KernelCall:
+    return KernelCall(parts, least_copying(parts, masking, dims), masking, None)
 
 
 def _cuda_call(parts: Parts, dims: Dimensions, masking: Masking) -> KernelCall:

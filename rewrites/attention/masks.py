@@ -120,24 +120,35 @@ def maskings(parts: Parts, rows: Axes) -> Iterator[Masking]:
     keys, on_cpu = parts.keys, _on_cpu(parts)
     if len(leaves(rows)) == len(keys) == 1 and parts.recipe.scale > 0:
         (i,), (j,) = leaves(rows), keys
-        future = Region(Order(j, i, 1)).range(parts.bias).high
-        past = within(parts, Region(Order(i, j, 0)))
-        hidden = future == -math.inf or (future <= MASKING and _keeps_a_score(parts, rows))
+        past = up_to_diagonal(parts, rows)
         # CUDA's kernels take a mask or `is_causal`, and the CPU's takes both.
-        if hidden and (on_cpu or not past.is_biased):
+        if past and (on_cpu or not past.is_biased):
             yield replace(_masking(past, parts, healthy), causal=True)
             return
-        if future <= MASKING and _can_recompute(parts):
+        if is_hidden_above_diagonal(parts, rows) and _can_recompute(parts):
+            past = within(parts, Region(Order(i, j, 0)))
             halves = past, within(parts, Region(Order(j, i, 1)))
             flags = _dead_up_to_diagonal(past, i, j)
             yield replace(_masking(past, parts, True), causal=True, recomputed=flags, halves=halves)
     yield _masking(parts, parts, healthy)
 
 
-def is_hidden_above_diagonal(parts: Parts, rows: Axes) -> bool:
+def _greatest_future(parts: Parts, rows: Axes) -> float:
     if not len(leaves(rows)) == len(parts.keys) == 1:
-        return False
-    return Region(Order(parts.keys[0], leaves(rows)[0], 1)).range(parts.bias).high <= MASKING
+        return math.inf
+    return Region(Order(parts.keys[0], leaves(rows)[0], 1)).range(parts.bias).high
+
+
+def is_hidden_above_diagonal(parts: Parts, rows: Axes) -> bool:
+    return _greatest_future(parts, rows) <= MASKING
+
+
+def up_to_diagonal(parts: Parts, rows: Axes) -> Parts | None:
+    """With the masks that remain there, if no key past the diagonal gets any weight."""
+    future = _greatest_future(parts, rows)
+    if future == -math.inf or (future <= MASKING and _keeps_a_score(parts, rows)):
+        return within(parts, Region(Order(leaves(rows)[0], parts.keys[0], 0)))
+    return None
 
 
 def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:

@@ -79,6 +79,10 @@ class SequenceAttention(Operator):
     def name(self) -> str:
         return "fused_attention"
 
+    @property
+    def skips_by_data(self) -> bool:
+        return True
+
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.derived(operands, product((*self.shapes[0][:3], self.shapes[2][3])))
 
@@ -90,7 +94,7 @@ class SequenceAttention(Operator):
     def work(self, term: Term) -> Work:
         q, k, v = term.operands[:3]
         batch, heads, width = map(hint, (self.shapes[-1][0], *self.shapes[0][2:]))
-        rows, keys = (math.prod(map(hint, shape[:2])) // batch + 1 for shape in self.shapes[:2])
+        rows, keys = (-(-math.prod(map(hint, shape[:2])) // batch) for shape in self.shapes[:2])
         share = 1 if self.style.packed_keys else self.share
         keys = math.ceil(keys * share)
         if self.causal:

@@ -7,8 +7,8 @@ import torch
 from eqsat_fx.kernels.cpu.sequences import Style
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import bounds
-from eqsat_fx.rewrites.attention import cuda
-from eqsat_fx.rewrites.attention.kernel_calls import free_axes
+from eqsat_fx.rewrites.attention import cuda, native
+from eqsat_fx.rewrites.attention.kernel_calls import Dimensions, free_axes
 from eqsat_fx.rewrites.attention.masks import is_hidden_above_diagonal
 from eqsat_fx.rewrites.attention.partial import MASKING, Attention, Parts
 from eqsat_fx.rewrites.attention.sequences import SequenceAttention, SequencePlan
@@ -55,13 +55,27 @@ def _by_sequence(
 ) -> Indexed:
     shared, own, values = free_axes(parts)
     rows = without(queries.axes, batch) if queries else among(own, parts.bias.axes) or own
-    _require_kernel(parts, values, is_ragged=bool(queries and masks), rows=rows)
+    if not (is_native := native.serves(parts)):
+        _require_kernel(parts, values, is_ragged=bool(queries and masks), rows=rows)
     if queries:
         require(leaves(queries.axes) == [*batch, *rows], "a sequence's rows lie apart")
         require(not without(rows, own), "the rows run along the values")
     heads, group, each = without(shared, batch), without(own, rows), [*batch, *parts.keys]
     require(not without(union(*(x.axes for x in masks or ())), each), "a head has keys of its own")
     known = Liveness.current().masks.rows(masks, each) if masks else None
+    dims = Dimensions(batch, heads, group, rows, parts.keys, parts.depth, values)
+    if not is_native:
+        return _in_a_loop(parts, dims, queries, known)
+
+    def packed(live: Rows | None, *operands: Indexed) -> native.Packed | None:
+        return live and native.Packed(list(map(live.pack, operands)), live.index.axes, live.flags)
+
+    given = packed(queries, parts.q), packed(known, parts.k, parts.v)
+    return native.native_result(parts, dims, *given, share=1 if known else 1 - DEAD)
+
+
+def _in_a_loop(parts: Parts, dims: Dimensions, queries: Rows | None, known: Rows | None) -> Indexed:
+    batch, heads, group, rows, values = dims.batch, dims.heads, dims.group, dims.rows, dims.values
 
     def placed(x: Indexed, live: Rows | None, length: Axes, *rest: Axes) -> tuple[Shape, Term]:
         dims = [[], live.index.axes, *rest] if live else [batch, length, *rest]
@@ -71,10 +85,9 @@ def _by_sequence(
         every = constant(True, torch.bool, parts.q.term.device)
         return _shaped(live.flags if live else every, [batch, length])
 
-    dims = [batch, [*heads, *group], rows, parts.keys]
     given = [
         *(
-            _shaped(x, [d if x.varies_along(d) else [] for d in dims])
+            _shaped(x, dims.of_mask(x, parts.keys if x.varies_along(parts.keys) else []))
             for x in (parts.bias, parts.keep)
         ),
         flags(queries, rows),
@@ -112,14 +125,15 @@ def _require_kernel(parts: Parts, values: Axes, *, is_ragged: bool, rows: Axes) 
     require(recipe.cap is None and recipe.scale > 0, "the scores are unusual")
     require(not parts.bias.term.requires_grad, "the kernel gives a bias no gradient")
     require(recipe.resolution <= torch.finfo(parts.bias.dtype).eps, "the mask was rounded")
+    require(parts.bias.dtype.itemsize <= max(q.dtype.itemsize, 4), "the bias would be rounded")
     require(extent(parts.depth) == extent(values), "the head sizes differ")
-    if q.term.device.type == "cpu":
+    if not cuda.serves(device := q.term.device):
+        require(device.type == "cpu", f"there is no such kernel for {device.type}")
         return
-    require(cuda.serves(q.term.device), f"there is no such kernel for {q.term.device.type}")
     require(not recipe.dropout, "the padded kernel draws faster")
     if is_ragged:
         width = extent(values)
-        has_flash = known.target.on(q.term.device).has("flash_attention", q.dtype)
+        has_flash = cuda.device_has("flash_attention", device, q.dtype)
         require(has_flash and q.dtype.itemsize == 2, "the device has no such kernel")
         require(type(width) is int and width % 8 == 0 and width <= 192, "the head size is unusual")
         require(bounds(parts.bias).high == 0, "the kernel adds no bias")

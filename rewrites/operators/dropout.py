@@ -1,7 +1,7 @@
 """Dropout. The program's own may give way to one on fewer rows, or to a fused kernel's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -9,11 +9,14 @@ import torch
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.constants import CPU
+from eqsat_fx.rewrites.operators.native import has_native
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
+_SCALAR_DRAW, _NATIVE_DRAW = 200, 12
+"""In additions. On a CPU, Inductor draws one number at a time."""
 
 
 @dataclass(frozen=True)
@@ -29,21 +32,36 @@ class Dropout(Operator):
 
     def work(self, term: Term) -> Work:
         size = term.nbytes
-        return Work(operations=40 * hint(term.numel), read=size, written=size, loops=1)
+        steps = _SCALAR_DRAW if term.device.type == "cpu" else 40
+        return Work(operations=steps * hint(term.numel), read=size, written=size, loops=1)
 
 
 @dataclass(frozen=True)
 class Redrawn(Dropout):
-    """The same on other rows, with other numbers."""
+    """The same with other numbers: on other rows, or from our own generator."""
 
     runnable: ClassVar[bool] = True
+    is_native: bool
 
     @property
     def name(self) -> str:
         return "dropout"
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        return aten.native_dropout(x, self.probability, True)[0]
+        if not self.is_native:
+            return aten.native_dropout(x, self.probability, True)[0]
+        mask = torch.ops.eqsat.dropout_mask(Seed(self.draw).run(), x.numel(), self.probability)
+        return x * mask.view(x.shape) * (1 / (1 - self.probability))
+
+    def work(self, term: Term) -> Work:
+        work = super().work(term)
+        if not self.is_native:
+            return work
+        return replace(work, operations=_NATIVE_DRAW * hint(term.numel), loops=2, calls=3)
+
+
+def redrawn(op: Dropout, x: Term) -> Term[Redrawn]:
+    return Term(Redrawn(op.probability, op.draw, has_native("dropout", x, torch.float32)), [x])
 
 
 @dataclass(frozen=True)
@@ -76,5 +94,6 @@ def draws(term: Term) -> list[object]:
 @translates(aten.native_dropout.default)
 def _dropout(call: Call, x: Shaped, probability: Any, train: Any) -> Sequence[Term | None]:
     require(train and setting.current().differentiable, "autograd has seen its mask")
+    require(setting.current().may_redraw, "it must draw the numbers of eager")
     require(isinstance(probability, float) and 0 < probability < 1, "the rate is unusual")
     return Term(Dropout(probability, object()), [x.term]), None

@@ -25,6 +25,10 @@ class Grouped(Operator):
     def name(self) -> str:
         return "grouped_matmul"
 
+    @property
+    def skips_by_data(self) -> bool:
+        return True
+
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.derived(operands, product((operands[2].numel, self.n)))
 

@@ -22,6 +22,10 @@ class SkippingZeros(Tiled):
     def name(self) -> str:
         return "contract"
 
+    @property
+    def skips_by_data(self) -> bool:
+        return True
+
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.derived(operands, self.signature.numel)
 

@@ -17,7 +17,7 @@ from eqsat_fx.rewrites.liveness.analysis import Liveness
 from eqsat_fx.rewrites.liveness.attention import on_live_rows
 from eqsat_fx.rewrites.liveness.masks import On, Rows, demand_on, masks_on, rows_of
 from eqsat_fx.rewrites.operators.constants import number, positions
-from eqsat_fx.rewrites.operators.dropout import Dropout, Redrawn
+from eqsat_fx.rewrites.operators.dropout import Dropout, redrawn
 from eqsat_fx.rewrites.operators.grouped import Grouped
 from eqsat_fx.rewrites.operators.packing import Live, Pack, Places, Returned, Unpack, pack
 from eqsat_fx.rewrites.operators.reductions import total
@@ -129,7 +129,7 @@ def pack_earlier(packed: Term, producer: Term) -> Equalities:
     demand.inherit(packed, producer)
     if isinstance(op := producer.op, Dropout):
         whole = rows.pack(Indexed(producer.operands[0], x.axes))
-        dropped = Indexed(Term(Redrawn(op.probability, op.draw), [whole.term]), whole.axes)
+        dropped = Indexed(redrawn(op, whole.term), whole.axes)
         return [(packed, dropped.arranged(result))]
     f = x.open(producer)
     if isinstance(f.op, Attention):

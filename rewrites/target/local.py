@@ -74,6 +74,8 @@ def kernels_of(device: torch.device) -> Iterator[str]:
     if device.type == "cpu":
         if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
             yield "onednn"
+        if sys.platform != "win32":  # they use the vector types of GCC and Clang
+            yield "native"
         # Inductor has a template for these alone.
         vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         recent = torch.__version__ >= "2.13"

@@ -91,7 +91,7 @@ def counts_in(sizes: Iterable[Size]) -> list[sympy.Symbol]:
 
 
 def evaluated(size: sympy.Expr, values: Mapping[sympy.Symbol, int], *, full: bool = False) -> int:
-    """With the example's value for any other symbol. With `full`, as few rows are dead as may be."""
+    """With the example's value for any other symbol. With `full`, the fewest rows are dead."""
     known = setting.current()
     assert known.shape_env is not None
     given = {symbol: sympy.Integer(n) for symbol, n in values.items()}

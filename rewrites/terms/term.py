@@ -87,6 +87,11 @@ class Operator:
         return False
 
     @property
+    def skips_by_data(self) -> bool:
+        """A kernel whose time hangs on the values of a mask, or of its operands."""
+        return False
+
+    @property
     def shows_strides(self) -> bool:
         """A node with this among its parts may fail, or give other strides, on other strides."""
         return not self.runnable

@@ -21,6 +21,7 @@ def test_the_tutorial_runs(tmp_path):
     printed = "".join(output.get("text", "") for output in outputs)
     for part in ("x fuse_attention", "not fused", "is false", "x fused_rms_norm", "x exp_of_sum"):
         assert part in printed
+    assert 'padding="zero" would save' in printed and "x skip_discarded_rows" in printed
     assert "mixed = (weights @ v)" in printed, "a rewrite does not show its line in the cell"
     assert "OptimizationWarning" not in printed
     assert (tmp_path / "report.html").exists()

@@ -7,8 +7,6 @@ from bench.workloads.models import TUNED, UNFUSED
 from tests.rebuilt import FUSED, Rebuilt
 
 MODELS = UNFUSED | TUNED
-LEARNED_BIAS = {"t5", "mpnet", "deberta_v2"}
-"""In training, cost decides whether these get the backward in blocks."""
 
 
 def shortened(inputs):
@@ -34,7 +32,7 @@ def test_model(name, training):
     inputs, wrap = shortened(inputs), Rebuilt()
     got, want = (step(model, run, inputs, training) for run in (wrap(model), model))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
-    if name in UNFUSED and not (training and name in LEARNED_BIAS):
+    if name in UNFUSED:
         assert (wrap.operators[FUSED], wrap.operators[f"{FUSED}_backward"]) == (
             layers,
             layers * training,

@@ -93,7 +93,8 @@ def first_argument(term):
 
 
 def without_mask(term):
-    return Term(replace(term.op, shapes=term.op.shapes[:3]), term.operands[:3])
+    named = {"names": term.op.names[:3]} if hasattr(term.op, "names") else {}
+    return Term(replace(term.op, shapes=term.op.shapes[:3], **named), term.operands[:3])
 
 
 def divided_by_the_example(term):

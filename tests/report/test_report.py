@@ -131,7 +131,7 @@ def with_weights(q, k, v):
         (lambda q, k, v: (q @ k.mT).half().float().softmax(-1) @ v, {}, "cast_stage", "rounds"),
         (lambda q, k, v: (q @ k.mT).relu().softmax(-1) @ v, {}, None, "apply relu"),
         (lambda q, k, v: (q @ k.mT).softmax(-1).sqrt() @ v, {}, None, "apply sqrt"),
-        (lambda q, k, v: F.dropout((q @ k.mT).softmax(-1)) @ v, {}, None, "dropout"),
+        (lambda q, k, v: F.dropout((q @ k.mT).softmax(-1)) @ v, {}, "fuse_attention", "dropout"),
         (attention, {"skip": ["attention"]}, None, "leave out the attention rules"),
         (attention, {"skip": ["attend"]}, None, "leave out attend"),
         (attention, {"numerics": "exact"}, None, "leave out the attention rules"),
@@ -145,7 +145,7 @@ def test_why_not_names_the_condition(function, options, rule, says):
     assert unfused.reason in str(report) and "softmax" in unfused.source
 
 
-def test_why_not_in_the_backends_decomposed_graph():
+def test_why_not_in_the_backends_decomposed_graph(without_native):
     with torch.no_grad():
         capped = Rebuilt()(lambda q, k, v: (q @ k.mT).tanh().softmax(-1) @ v)
         capped(*torch.randn(3, 2, 16, 8))

@@ -175,7 +175,11 @@ class Trial:
             return mismatches(want, got, 0)
         if self.variant.numerics != "fast":
             return inaccuracies(self.observed, want, got, self.variant.coarsest)
-        if self._reorders_non_finite_values and not _is_finite(want[0]):
+        if self.rule.family == "rows" and not _is_finite(want[0]):
+            # One in a discarded row may be gone, but none may be new.
+            for name, eager in want[0].items():
+                got[0][name] = got[0][name].where(eager.isfinite(), eager)
+        elif self._reorders_non_finite_values and not _is_finite(want[0]):
             # A limit of the kernel: it gives 0 for a row that an infinite q or k makes all -inf.
             excused = (
                 math.isinf(self.variant.edge_value) and "fuse_attention" in self.report.applied

@@ -72,5 +72,7 @@ def alike(plan: Tensor, q: Tensor, packed_queries: bool, packed_keys: bool) -> I
     for (rows, keys, first, stop, kind), calls in groups.items():
         for items, asking, knowing in (map(list, zip(*call, strict=True)) for call in calls):
             queries = Rows(asking, rows, 0, rows) if packed_queries else Rows(items, None, 0, rows)
-            read = Rows(knowing, keys, first, stop) if packed_keys else Rows(items, None, first, stop)
+            read = (
+                Rows(knowing, keys, first, stop) if packed_keys else Rows(items, None, first, stop)
+            )
             yield Alike(items, queries, read, kind)

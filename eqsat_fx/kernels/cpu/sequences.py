@@ -56,7 +56,9 @@ class _Call:
             if self.masks[1].numel() > 1:
                 self.k = self.k.where(self.keep.any(2).any(1)[:, None, :, None], 0)
         is_usual = at.kind != Kind.EXTREME or style.dead_rows == "kernel"
-        self.is_fused = is_usual and not style.dropout and q.is_cpu and q.size(3) == v.size(3)
+        self.is_fused = (
+            is_usual and not style.dropout and not is_on_cuda(q) and q.size(3) == v.size(3)
+        )
 
     def _part(self, mask: Tensor) -> Tensor:
         items, keys = self.at.items, self.at.keys
@@ -131,6 +133,10 @@ class _Call:
         return torch.empty_like(like).bernoulli_(kept, generator=generator).div_(kept)
 
 
+def is_on_cuda(x: Tensor) -> bool:
+    return x.is_cuda
+
+
 def _heads(x: Tensor) -> Tensor:
     """The kernel takes the last stride to be 1."""
     return (x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2)
@@ -147,7 +153,7 @@ def _generator(seed: Tensor | None) -> torch.Generator | None:
 def _in_one_launch(tensors: Sequence[Tensor], plan: Tensor, style: Style) -> list[Any] | None:
     """The arguments of CUDA's variable-length kernel, if it serves every sequence."""
     q, k, v = tensors[:3]
-    suits = q.is_cuda and q.itemsize == 2 and q.size(3) == v.size(3) and not style.dropout
+    suits = is_on_cuda(q) and q.itemsize == 2 and q.size(3) == v.size(3) and not style.dropout
     if not (suits and style.packed_queries and style.packed_keys and q.size(1)):
         return None
     rows, keys, first, stop, _ = plan[plan[:, 0] > 0].T

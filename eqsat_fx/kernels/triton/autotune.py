@@ -12,13 +12,10 @@ from eqsat_fx.kernels.triton.epilogues import Problem
 from eqsat_fx.kernels.triton.source import source
 from eqsat_fx.kernels.triton.trial import Tuning, trial
 from eqsat_fx.timings import cache_folder
+from eqsat_fx.warning import KernelWarning
 
 _KNOWN: dict[tuple[Problem, str], Tuning | None] = {}
 _ONE_AT_A_TIME = threading.Lock()
-
-
-class KernelWarning(UserWarning):
-    """A Triton kernel was dropped, because it failed to build or disagreed with PyTorch."""
 
 
 def pays(problem: Problem) -> bool:

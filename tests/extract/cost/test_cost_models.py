@@ -76,8 +76,8 @@ def test_the_backward_is_timed_where_there_is_one(timed, grad):
     backend = Rebuilt(["forward" if grad else "joint"], cost="measured")
     assert not differences(attention(grad), backend, grad)
     names = {kernel.target.overloadpacket.__name__ for kernel in timed}
-    assert {FUSED, "bmm"} <= names
-    assert (f"{FUSED}_backward" in names) == grad
+    assert ({"trained_attention", "bmm"} if grad else {FUSED, "attention", "bmm"}) <= names
+    assert ("attention_backward" in names) == grad
 
 
 def test_a_joint_graph_times_the_kernels_own_backward(timed):

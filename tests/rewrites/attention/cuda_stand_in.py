@@ -1,15 +1,18 @@
 """Lets a CPU take the place of a GPU under the attention rules.
 
-torch cannot differentiate even fake CUDA tensors without CUDA. So the two kernels that the rules
+torch cannot differentiate even fake CUDA tensors without CUDA. So the kernels that the rules
 name get a CPU implementation, with the limits and the arithmetic that their CUDA source has.
 """
 
 import math
 from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
 from unittest import mock
 
 import torch
 
+from eqsat_fx.kernels.cpu import sequences
 from eqsat_fx.rewrites.attention import cuda
 
 GRID = 65535
@@ -89,12 +92,45 @@ def _flash_backward(grad, q, k, v, out, logsumexp, *rest, scale):
     return tuple(torch.empty_like(x).copy_(dx) for x, dx in zip((q, k, v), found, strict=False))
 
 
+def _ragged(starts, key_starts, longest, most_keys):
+    """Each sequence's rows and keys, as views of (1, heads, length, width)."""
+    for bounds, most in ((starts, longest), (key_starts, most_keys)):
+        assert bounds.dtype == torch.int32 and bounds.is_contiguous(), "cu_seqlens must be int32"
+        assert bounds.diff().max() <= most, "a sequence is cut short"
+    for rows, keys in zip(pairwise(starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        yield [lambda x, span=span: x[slice(*span)].transpose(0, 1)[None] for span in (rows, keys)]
+
+
+def _varlen(launches, q, k, v, *rest, scale):
+    launches.append(rest)
+    out, logsumexp = torch.empty_like(q), torch.empty(q.size(1), len(q))
+    for rows, keys in _ragged(*rest[:4]):
+        if rows(q).size(2):
+            scores = _flash_scores(rows(q), keys(k), rest[5], scale)
+            rows(out)[:], rows(logsumexp.T)[:] = _forward(scores, rows(q), keys(v))
+    return out, logsumexp, *(torch.zeros(n, dtype=torch.uint64) for n in (2, ())), q.new_empty(0)
+
+
+def _varlen_backward(grad, q, k, v, out, logsumexp, *rest, scale):
+    assert logsumexp.shape == (q.size(1), len(q)) and logsumexp.is_contiguous()
+    dq, dk, dv = map(torch.zeros_like, (q, k, v))
+    for rows, keys in _ragged(*rest[:4]):
+        if rows(q).size(2):
+            given = rows(grad), rows(q), keys(k), keys(v), rows(out), rows(logsumexp.T)
+            scores = _flash_scores(rows(q), keys(k), rest[5], scale)
+            rows(dq)[:], keys(dk)[:], keys(dv)[:], _ = _backward(scores, *given, scale)
+    return dq, dk, dv
+
+
 @contextmanager
 def standing_in():
+    """Gives a list that grows at each launch of the variable-length kernel."""
+    launches = []
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
         mock.patch.object(cuda, "serves", lambda device: True),
-        mock.patch.object(cuda.Demand, "_device_has", lambda *_: True),
+        mock.patch.object(sequences, "is_on_cuda", lambda x: True),
+        mock.patch.object(cuda, "device_has", lambda *_: True),
     ):
         for name, kernel in {
             "efficient_attention": _efficient,
@@ -103,4 +139,6 @@ def standing_in():
             "flash_attention_backward": _flash_backward,
         }.items():
             library.impl(f"_scaled_dot_product_{name}", kernel, "CPU")
-        yield
+        library.impl("_flash_attention_forward", partial(_varlen, launches), "CPU")
+        library.impl("_flash_attention_backward", _varlen_backward, "CPU")
+        yield launches

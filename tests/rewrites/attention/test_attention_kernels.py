@@ -33,11 +33,19 @@ RUNS += [(name, "cpu") for name in CASES if not name.startswith(OF_LAYOUT)]
 @pytest.mark.parametrize("name, device", RUNS)
 def test_as_accurate_as_eager(name, device):
     for training in (False, True):
-        wrap = Rebuilt(cost=fusing)
+        wrap = Rebuilt(cost=fusing, skip=["rows"])
         with DEVICES[device]():
             assert excess(CASES[name], wrap, training) <= ALLOWED
-        assert any("scaled_dot_product" in name for name in wrap.operators)
+        assert any(name.endswith(("attention", FUSED)) for name in wrap.operators)
         assert device == "cpu" or not wrap.operators["masked_rows"]
+
+
+@pytest.mark.parametrize("name", [x for x in CASES if x.startswith(("empty_rows", "alibi"))])
+def test_as_accurate_on_live_keys_alone(name, without_native):
+    def by_sequence(operation):
+        return operation.flops * operation.name.endswith(("contract", "attention"))
+
+    assert excess(CASES[name], Rebuilt(cost=by_sequence), True) <= ALLOWED
 
 
 def test_keys_are_centred_alike_for_both_halves_of_a_joint_graph():
@@ -128,7 +136,7 @@ def test_a_row_that_is_filled_and_added_is_fused_only_where_the_kernel_can_follo
         scores = (q @ k.mT).masked_fill(cases.future(q, k), -1e30) + hide * -1e30
         return scores.softmax(-1) @ v
 
-    wrap = Rebuilt(["forward" if training else "joint"], cost=fusing)
+    wrap = Rebuilt(["forward" if training else "joint"], cost=fusing, skip=["rows"])
     with standing_in():
         assert not differences(
             lambda: (fn, [*cases.qkv(dtype=F32), cases.padding()]), wrap, training

@@ -35,13 +35,17 @@ def test_a_stack_with_dropout_is_packed_and_its_backward_sees_the_same_masks():
     assert all(matmul_rows(rebuilt))
 
 
-def test_attention_keeps_its_weights_at_the_stated_rate():
+@pytest.mark.parametrize("kernel", ["trained_attention", "sequence_attention"])
+def test_attention_keeps_its_weights_at_the_stated_rate(kernel, request):
+    if kernel == "sequence_attention":
+        request.getfixturevalue("without_native")
+
     def weights(q, mask):
         return dropping(q, q, torch.eye(64).expand_as(q), mask[:, None, None])
 
     rebuilt, mask = Rebuilt(), masks(4, 64)["left"].bool()
     found = rebuilt(weights)(torch.zeros(4, 8, 64, 64, requires_grad=True), mask)
-    assert rebuilt.operators["sequence_attention"] == 1
+    assert rebuilt.operators[kernel] == 1
     scaled = (found * mask.sum(1)[:, None, None, None]).permute(0, 3, 1, 2)
     assert torch.allclose(scaled[scaled > 0], torch.tensor(1 / 0.7))
     assert (scaled[mask] == 0).float().mean().item() == pytest.approx(0.3, abs=0.01)

@@ -49,7 +49,7 @@ def packings(gate, combine, grad=True):
     compiled = rebuilt(function)
     for shunned in (0, 50):
 
-        def make():
+        def make(shunned=shunned):
             scores = torch.randn(256, EXPERTS) - shunned * torch.eye(EXPERTS)[0]
             args = scores, torch.randn(256, WIDTH), torch.randn(EXPERTS, WIDTH, WIDTH) / 23
             return function, [x.requires_grad_(grad) for x in args]

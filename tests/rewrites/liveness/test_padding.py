@@ -28,26 +28,29 @@ def on_every_mask(function, grad=True, given=None, arguments=inputs, **options):
     compiled = rebuilt(function)
     for name, mask in (given or masks()).items():
         assert not differences(
-            lambda: (function, arguments(mask, grad)), lambda _: compiled, grad
+            lambda mask=mask: (function, arguments(mask, grad)), lambda _: compiled, grad
         ), name
     assert rebuilt.compiles == 1
     return rebuilt
 
 
 @pytest.mark.parametrize(
-    ("attention", "causal", "grad"),
+    ("attention", "causal", "grad", "kernel"),
     [
-        ("sdpa", False, True),
-        ("sdpa", True, False),
-        ("filled", True, True),
-        ("added", False, False),
-        ("added", True, True),
+        ("sdpa", False, True, "trained_attention"),
+        ("sdpa", True, True, "sequence_attention"),
+        ("filled", True, True, "sequence_attention"),
+        ("added", False, False, "sequence_attention"),
+        ("added", True, False, "attention"),
+        ("filled", False, True, "trained_attention"),
     ],
 )
-def test_a_pooled_stack_runs_packed_for_any_mask(attention, causal, grad):
+def test_a_pooled_stack_runs_packed_for_any_mask(attention, causal, grad, kernel, request):
+    if kernel == "sequence_attention":
+        request.getfixturevalue("without_native")
     rebuilt = on_every_mask(partial(pooled, attend=ATTENTIONS[attention], causal=causal), grad)
     assert all(matmul_rows(rebuilt))
-    assert rebuilt.operators["sequence_attention"] == 2
+    assert rebuilt.operators[kernel] == 2
 
 
 def test_a_row_of_minus_infinity_gives_nan_only_where_it_is_read():
@@ -81,6 +84,21 @@ def test_one_compile_serves_every_batch_and_length():
         return x, mask, *weights
 
     assert all(matmul_rows(on_every_mask(pooled, True, given, arguments)))
+
+
+def test_labels_with_sizes_of_their_own_are_still_followed():
+    def loss(x, labels, w):
+        return F.cross_entropy(F.linear(x, w).flatten(0, 1), labels.flatten())
+
+    def arguments(mask, grad):
+        x, w = inputs(mask, grad)[0], (torch.randn(2000, WIDTH) / 12).requires_grad_()
+        labels = torch.where(mask > 0, 7, -100)
+        for tensor in (x, labels):
+            torch._dynamo.mark_dynamic(tensor, (0, 1))
+        return x, labels, w
+
+    given = {size: masks(*size)["holes"] for size in ((5, 48), (2, 9))}
+    assert all(matmul_rows(on_every_mask(loss, True, given, arguments)))
 
 
 @pytest.mark.parametrize("shifted", [False, True])
@@ -121,7 +139,9 @@ def test_padding_zero_zeroes_padded_rows_and_nothing_else(grad):
     rebuilt, reports = Rebuilt(padding="zero"), NewReports()
     compiled = rebuilt(written)
     for mask in masks().values():
-        assert not differences(lambda: (wanted, inputs(mask, grad)), lambda f: compiled, grad)
+        assert not differences(
+            lambda mask=mask: (wanted, inputs(mask, grad)), lambda f: compiled, grad
+        )
     assert all(matmul_rows(rebuilt))
     assert not any(report.blocked for report in reports)
 
@@ -160,12 +180,18 @@ def test_nothing_is_packed_if_a_full_batch_would_suffer(monkeypatch):
     assert not rebuilt.operators["nonzero"]
 
 
+def test_measured_costs_run_no_kernel_on_a_made_up_mask(tmp_path, monkeypatch):
+    monkeypatch.setenv("EQSAT_FX_CACHE", str(tmp_path))
+    rebuilt = on_every_mask(pooled, True, {"right": masks()["right"]}, cost="measured")
+    assert rebuilt.compiles == 1
+
+
 def test_exact_numerics_pack_nothing():
     rebuilt = on_every_mask(pooled, False, {"right": masks()["right"]}, numerics="exact")
     assert not rebuilt.operators["nonzero"]
 
 
-def test_cuda_graphs_rule_out_a_size_that_depends_on_data():
+def test_cuda_graphs_rule_out_a_size_that_depends_on_data(without_native):
     with torch._inductor.config.patch({"triton.cudagraphs": True}):
         rebuilt = on_every_mask(pooled, False, {"right": masks()["right"]})
     assert not rebuilt.operators["nonzero"] + rebuilt.operators["sequence_attention"]
@@ -205,10 +231,13 @@ def test_a_cache_is_read_up_to_its_last_live_key():
 
 
 def test_through_inductor():
-    function = partial(pooled, causal=True)
+    def function(x, mask, *weights):
+        """Inductor's test for adding a row to a matmul cannot be decided on packed rows."""
+        return pooled(x @ weights[1] + weights[0][:1], mask, *weights, causal=True)
+
     compiled = torch.compile(function, backend="eqsat", options={"strict": True})
     for i, mask in enumerate(masks().values()):
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             assert not differences(
-                lambda: (function, inputs(mask, layers=1)), lambda _: compiled, True
+                lambda mask=mask: (function, inputs(mask, layers=1)), lambda _: compiled, True
             )

@@ -13,6 +13,7 @@ from tests.rebuilt import FUSED, Optimized, Rebuilt
 from tests.soundness.costs import random_costs
 
 B, H, L, D = 2, 4, 48, 16
+KERNELS = f"aten.{FUSED}.default", "eqsat.attention.default", "eqsat.trained_attention.default"
 LOWEST = torch.finfo(torch.float32).min
 
 
@@ -36,7 +37,7 @@ def future(q):
 
 def kernel_calls(wrap):
     nodes = [node for graph in wrap.graphs for node in graph.graph.nodes]
-    return [node for node in nodes if str(node.target) == f"aten.{FUSED}.default"]
+    return [node for node in nodes if str(node.target) in KERNELS]
 
 
 def assert_fused(make, training, **options):
@@ -48,7 +49,15 @@ def assert_fused(make, training, **options):
 
 
 def is_causal(call):
-    return call.args[4:5] == (True,)
+    return any(x is True for x in call.args[4:])
+
+
+@pytest.fixture(params=["inference", "training", "training on torch's kernel"])
+def on_each_kernel(request):
+    """Whether to train. Inference runs on torch's, which alone needs corrections."""
+    if request.param != "training":
+        request.getfixturevalue("without_native")
+    return request.param != "inference"
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -109,13 +118,12 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("mask", MASKS)
-def test_left_padding_leaves_wholly_masked_rows_as_in_eager(mask, training):
+def test_left_padding_leaves_wholly_masked_rows_as_in_eager(mask, on_each_kernel):
     def fn(q, k, v, keep):
         return MASKS[mask](q @ k.mT / 4, keep).softmax(-1).to(v.dtype) @ v
 
-    assert_fused(lambda: (fn, (*qkv(), left_padding())), training)
+    assert_fused(lambda: (fn, (*qkv(), left_padding())), on_each_kernel)
 
 
 @pytest.mark.parametrize("mask", ["filled with -1e9", "added lowest float", "filled twice"])
@@ -135,14 +143,13 @@ LIFTS = {
 }
 
 
-@pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
 @pytest.mark.parametrize("mask", LIFTS)
-def test_a_huge_positive_mask_spreads_the_weights_as_in_eager(mask, dtype, training):
+def test_a_huge_positive_mask_spreads_the_weights_as_in_eager(mask, dtype, on_each_kernel):
     def fn(q, k, v, keep):
         return LIFTS[mask](q @ k.mT / 4, keep * 1e30).softmax(-1) @ v
 
-    assert_fused(lambda: (fn, (*qkv(), left_padding().to(dtype))), training)
+    assert_fused(lambda: (fn, (*qkv(), left_padding().to(dtype))), on_each_kernel)
 
 
 def test_a_hidden_key_may_hold_nan():
@@ -276,7 +283,7 @@ def test_normalised_after_the_product():
         e = (s - s.max(-1, keepdim=True).values).exp()
         return e @ v / e.sum(-1, keepdim=True)
 
-    assert_fused(lambda: (fn, qkv()), True)
+    assert_fused(lambda: (fn, [leaf(B, H, 128, D) for _ in "qkv"]), True)
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -417,7 +424,7 @@ def test_further_spelling(fn, training):
 
 @pytest.mark.parametrize("mask", ["added lowest float", "filled with -1e9", "filled, then added"])
 @pytest.mark.parametrize("bias_shape", [(H, L, L), (L,)])
-def test_learned_bias_gets_its_gradient_in_blocks(mask, bias_shape, monkeypatch):
+def test_learned_bias_gets_its_gradient_in_blocks(mask, bias_shape, monkeypatch, without_native):
     def fn(q, k, v, bias, keep):
         k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
         return MASKS[mask](q @ k.mT / 4 + bias, keep).softmax(-1) @ v

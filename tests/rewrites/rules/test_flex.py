@@ -208,7 +208,7 @@ def chosen(name, length, device, dtype=torch.float32):
         ("cap, causal", 2048, True),
     ],
 )
-def test_cost_decides(name, length, wins):
+def test_cost_decides(name, length, wins, without_native):
     assert bool(flex_calls(chosen(name, length, "cpu"))) == wins
 
 

@@ -70,7 +70,7 @@ def test_matmuls_stay_on_other_cpus():
 
 
 @pytest.mark.parametrize("cost", ["model", "measured"])
-def test_both_through_inductor_at_any_length(onednn, cost, tmp_path, monkeypatch):
+def test_both_through_inductor_at_any_length(onednn, without_native, cost, tmp_path, monkeypatch):
     def block(q, k, v, keep, w):
         return attention(q, k, v, keep).transpose(1, 2).flatten(2) @ w
 
@@ -87,7 +87,7 @@ def test_both_through_inductor_at_any_length(onednn, cost, tmp_path, monkeypatch
         assert called == (length > 5) or cost == "measured"
 
 
-def test_attention_keeps_wholly_masked_rows(onednn):
+def test_attention_keeps_wholly_masked_rows(onednn, without_native):
     rebuilt = Rebuilt()
     assert differences(lambda: (attention, attention_inputs()), rebuilt, False) == []
     assert rebuilt.operators["onednn_attention"] == 1

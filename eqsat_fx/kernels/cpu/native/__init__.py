@@ -1,0 +1,1 @@
+"""Kernels in C++. Inductor's compiler builds each at first use, into Inductor's cache."""

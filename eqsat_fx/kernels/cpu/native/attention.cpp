@@ -1,0 +1,462 @@
+// Attention and its gradients, a block of rows at a time. attention.py states what it computes.
+//
+// A block holds whole rows of scores. So the softmax and its backward are eager's own, step for
+// step: nothing is rescaled on the way, and nothing is saved but the operands.
+
+namespace {
+
+constexpr Size BLOCK = 48;  // rows
+constexpr Size THIN = 4;    // A head with no more rows reads its keys where they lie.
+constexpr Real HIDDEN = 9e3, MODERATE = 1e3;
+
+enum DeadRows : Size { NAN_ROWS, ZERO_ROWS, AS_TORCH };
+
+// (batch, heads, length, width). `data` is null if the tensor is absent.
+template <class T>
+struct Tensor {
+  T* data;
+  Size batch, head, row, step;
+
+  T* at(Size b, Size h, Size i) const { return data + b * batch + h * head + i * row; }
+};
+
+// As attention.py lays it out.
+struct Call {
+  Tensor<const Real> q, k, v, bias;
+  Tensor<const int8_t> keep, live_queries, live_keys;
+  Tensor<Real> out, dq, dk, dv, dbias;  // in the backward, `out` is the incoming gradient
+  const float* drawn;
+  Size batch, heads, key_heads, rows, keys, given_rows, given_keys, depth, width;
+  Size causal, dead_rows, threads;
+  double scale, cap, dropout;
+};
+
+struct Span {
+  Size first = 0, stop = 0;
+
+  Size size() const { return stop - first; }
+  Span joined(Span other) const {
+    if (!size() || !other.size()) return size() ? *this : other;
+    return {std::min(first, other.first), std::max(stop, other.stop)};
+  }
+};
+
+// The queries or the keys of one sequence.
+struct Sequence {
+  Size item, start, count;  // where they lie in their tensors
+  const Size* places;       // in the masks. Null if those are `first` and the next ones.
+  Size first;
+
+  Size place(Size i) const { return places ? places[i] : first + i; }
+  Size up_to(Size last) const {
+    if (!places) return std::clamp<Size>(last + 1 - first, 0, count);
+    return std::upper_bound(places, places + count, last) - places;
+  }
+};
+
+struct Sequences {
+  std::vector<Size> places, starts{0};
+  Size length;
+  bool packed;
+
+  Sequences(const Tensor<const int8_t>& live, Size batch, Size length)
+      : length(length), packed(live.data) {
+    for (Size b = 0; packed && b < batch; b++) {
+      for (Size i = 0; i < length; i++)
+        if (live.at(b, 0, 0)[i * live.step]) places.push_back(i);
+      starts.push_back(places.size());
+    }
+  }
+
+  bool fills(Size given) const { return given == (packed ? starts.back() : length); }
+
+  Sequence operator[](Size b) const {
+    if (!packed) return {b, 0, length, nullptr, 0};
+    Size start = starts[b], count = starts[b + 1] - start;
+    const Size* own = places.data() + start;
+    bool has_holes = count && own[count - 1] - own[0] >= count;
+    return {0, start, count, has_holes ? own : nullptr, count ? own[0] : 0};
+  }
+};
+
+// A thread keeps its buffers between calls, so that a steady state faults no page.
+struct Buffer {
+  std::vector<Real> storage;
+
+  Real* holding(Size count) {
+    if (Size(storage.size()) < count + 16) storage = std::vector<Real>(count + 16);
+    return storage.data() + -uintptr_t(storage.data()) % 64 / sizeof(Real);
+  }
+};
+
+struct Scratch {
+  Buffer keys, values, keys_across, values_across, dk, dv;
+  Buffer queries, incoming, results, scores, gradients, slopes, bias;
+  std::vector<int8_t> keep;
+  std::vector<Span> spans;
+};
+
+thread_local Scratch SCRATCH;
+
+// One row of queries.
+struct Row {
+  Size head, index, place;
+};
+
+// Weights are the stored exponentials over `sum`.
+struct Softmax {
+  Real peak, sum;
+};
+
+// The queries of one sequence that share a head of keys. Row r is query r / group.
+class Head {
+ public:
+  Head(const Call& c, Sequence queries, Sequence keys, Size b, Size head)
+      : c(c), s(SCRATCH), queries(queries), keys(keys), b(b), head(head),
+        group(c.heads / c.key_heads), rows(queries.count * group), thin(rows <= THIN),
+        depth(round_up(c.depth, LANES)), width(round_up(c.width, LANES)),
+        line((round_up(keys.count, LANES) / LANES + 1 | 1) * LANES),
+        seed(c.drawn ? seed_of(c.drawn) : 0), boost(1 / (1 - c.dropout)) {}
+
+  // Its share of the blocks, if they are dealt out to `parts`.
+  void forward(Size part, Size parts) {
+    Span read = find_spans(part, parts);
+    Right k = across(c.k, c.depth, read, s.keys_across), v = plain(c.v, c.width, read, s.values);
+    Size most = std::min(rows, BLOCK);
+    Real *q = s.queries.holding(most * depth), *scores = s.scores.holding(most * line);
+    Real *results = s.results.holding(most * width), factors[BLOCK];
+    for (Size start = part * BLOCK; start < rows; start += parts * BLOCK) {
+      Size count = std::min(rows - start, BLOCK);
+      Span span = span_of(start, count);
+      gather(c.q, c.depth, start, count, q);
+      against(q, c.depth, k, count, span, scores);
+      for (Size r = 0; r < count; r++) {
+        Real* weights = scores + r * line;
+        Span own = s.spans[start + r];
+        factors[r] = boost / softmax(row(start + r), own, weights, nullptr).sum;
+        prefetch<true>(of_row(c.out, row(start + r)), 0, c.width);
+        if (start + r + BLOCK < rows) prefetch(of_row(c.q, row(start + r + BLOCK)), 0, c.depth);
+        if (c.dropout) drop(row(start + r), own, weights);
+        clear_around(own, span, weights);
+      }
+      over(scores, v, c.width, count, span, results);
+      for (Size r = 0; r < count; r++)
+        write(of_row(c.out, row(start + r)), results + r * width, c.width, factors[r]);
+    }
+  }
+
+  void backward() {
+    Span read = find_spans(0, 1);
+    bool needs_scores = c.dq.data || c.dk.data || c.dbias.data;
+    Right k = across(c.k, c.depth, read, s.keys_across);
+    Right v = across(c.v, c.width, needs_scores ? read : Span{}, s.values_across);
+    Right along = thin || !c.dq.data ? k : plain(c.k, c.depth, read, s.keys);
+    Real *dk = sums(c.dk, depth, read, s.dk), *dv = sums(c.dv, width, read, s.dv);
+    Size most = std::min(rows, BLOCK);
+    Real *q = s.queries.holding(most * depth), *incoming = s.incoming.holding(most * width);
+    Real *scores = s.scores.holding(most * line), *gradients = s.gradients.holding(most * line);
+    Real *results = s.results.holding(most * depth), *slopes = s.slopes.holding(line);
+    for (Size start = 0; start < rows; start += BLOCK) {
+      Size count = std::min(rows - start, BLOCK);
+      Span span = span_of(start, count);
+      gather(c.q, c.depth, start, count, q);
+      gather(c.out, c.width, start, count, incoming);
+      against(q, c.depth, k, count, span, scores);
+      if (needs_scores) against(incoming, c.width, v, count, span, gradients);
+      for (Size r = 0; r < count; r++) {
+        Real *weights = scores + r * line, *gradient = gradients + r * line;
+        Span own = s.spans[start + r];
+        Softmax found = softmax(row(start + r), own, weights, slopes);
+        differentiate(row(start + r), own, found, weights, gradient, slopes);
+        clear_around(own, span, weights);
+        clear_around(own, span, gradient);
+      }
+      auto add = [&](const Real* left, const Real* right, Size size, Real* to) {
+        Result sum{to + (span.first - read.first) * size, size};
+        multiply({left + span.first, 1, line}, {right, size}, sum, span.size(), count, 0, size, true);
+      };
+      if (dv && span.size()) add(scores, incoming, width, dv);
+      if (dk && span.size()) add(gradients, q, depth, dk);
+      if (!c.dq.data) continue;
+      over(gradients, along, c.depth, count, span, results);
+      for (Size r = 0; r < count; r++)
+        write(of_row(c.dq, row(start + r)), results + r * depth, c.depth, 1);
+    }
+    if (dk) write_sums(c.dk, c.depth, read, dk);
+    if (dv) write_sums(c.dv, c.width, read, dv);
+  }
+
+ private:
+  const Call& c;
+  Scratch& s;
+  const Sequence queries, keys;
+  const Size b, head, group, rows;
+  const bool thin;
+  const Size depth, width, line;  // with padding: of q, of v, and of a row of scores
+  const uint64_t seed;
+  const Real boost;
+
+  Row row(Size r) const {
+    Size i = group == 1 ? r : r / group;
+    return {head * group + r - i * group, i, queries.place(i)};
+  }
+
+  template <class T>
+  T* of_row(const Tensor<T>& x, Row row) const {
+    return x.at(queries.item, row.head, queries.start + row.index);
+  }
+
+  // A mask's row at the keys of this sequence, gathered into `spare` unless it lies so.
+  template <class T, class Spare>
+  const T* mask(const Tensor<const T>& x, Row row, Size stop, Spare spare) const {
+    if (!x.data) return nullptr;
+    const T* from = x.at(b, row.head, row.place);
+    if (x.step == 1 && !keys.places) return from + keys.first;
+    T* to = spare();
+    for (Size j = 0; j < stop; j++) to[j] = from[keys.place(j) * x.step];
+    return to;
+  }
+
+  const Real* bias(Row row, Size stop) const {
+    return mask(c.bias, row, stop, [&] { return s.bias.holding(keys.count); });
+  }
+
+  const int8_t* keep(Row row, Size stop) const {
+    return mask(c.keep, row, stop, [&] { return s.keep.resize(keys.count), s.keep.data(); });
+  }
+
+  // Without the keys at either end whose bias is too far below the row's greatest to count.
+  Span shown(Row row, Size stop) const {
+    const Real* added = bias(row, stop);
+    if (!added || !stop) return {0, stop};
+    Vec peaks = all(-INF);
+    for (Size j = 0; j < stop; j += LANES)
+      peaks = greater(leading(stop - j) ? load(added + j, stop - j) : peaks, peaks);
+    Real least = greatest(peaks) - HIDDEN;
+    auto hides = [&](Size j) { return total(load(added + j) < least ? Vec{} : all(1)) == 0; };
+    Size first = 0;
+    while (first + LANES <= stop && hides(first)) first += LANES;
+    while (first + LANES <= stop && hides(stop - LANES)) stop -= LANES;
+    while (added[first] < least) first++;
+    while (added[stop - 1] < least) stop--;
+    return {first, stop};
+  }
+
+  // Gives all the keys that are read.
+  Span find_spans(Size part, Size parts) {
+    s.spans.resize(rows);
+    Span read, last;
+    std::pair<const Real*, Size> known{nullptr, -1};
+    for (Size start = part * BLOCK; start < rows; start += parts * BLOCK)
+      for (Size r = start; r < std::min(start + BLOCK, rows); r++) {
+        Row own = row(r);
+        Size stop = c.causal ? keys.up_to(own.place) : keys.count;
+        decltype(known) asked{c.bias.data ? c.bias.at(b, own.head, own.place) : nullptr, stop};
+        if (asked != known) last = shown(own, stop), known = asked;
+        read = read.joined(s.spans[r] = last);
+      }
+    return read;
+  }
+
+  Span span_of(Size start, Size count) const {
+    Span span;
+    for (Size r = start; r < start + count; r++) span = span.joined(s.spans[r]);
+    return span;
+  }
+
+  // Keys or values, in rows of whole vectors.
+  Right plain(const Tensor<const Real>& x, Size size, Span read, Buffer& buffer) const {
+    const Real* from = x.at(keys.item, head, keys.start);
+    Size padded = round_up(size, LANES);
+    if (x.step == 1 && size == padded && (thin || x.row == size)) return {from, x.row};
+    Real* to = buffer.holding(read.stop * padded);
+    for (Size j = read.first; j < read.stop; j++)
+      copy_padded(to + j * padded, from + j * x.row, x.row, x.step, size);
+    return {to, padded};
+  }
+
+  // The same as `against` takes them.
+  Right across(const Tensor<const Real>& x, Size size, Span read, Buffer& buffer) const {
+    if (thin) return plain(x, size, read, buffer);
+    Left from{x.at(keys.item, head, keys.start), x.row, x.step};
+    Real* to = buffer.holding(round_up(read.stop, PANEL) * size);
+    return transposed(from, size, read.first, read.stop, to);
+  }
+
+  template <class T>
+  void gather(const Tensor<T>& x, Size size, Size start, Size count, Real* to) const {
+    for (Size r = 0; r < count; r++)
+      copy_padded(to + r * round_up(size, LANES), of_row(x, row(start + r)), x.row, x.step, size);
+  }
+
+  // Each of some rows times each key.
+  void against(const Real* x, Size size, Right y, Size count, Span span, Real* to) const {
+    Left left{x, round_up(size, LANES), 1};
+    if (thin) return dots(left, y, {to, line}, count, size, span.first, span.stop);
+    multiply(left, y, {to, line}, count, size, span.first, span.stop, false);
+  }
+
+  // For each of some rows, its weighted sum over the keys.
+  void over(const Real* x, Right y, Size size, Size count, Span span, Real* to) const {
+    y.data += span.first * y.step;
+    Result result{to, round_up(size, LANES)};
+    multiply({x + span.first, line, 1}, y, result, count, span.size(), 0, size, false);
+  }
+
+  static void clear_around(Span own, Span span, Real* x) {
+    if (!own.size()) own = {span.first, span.first};
+    std::fill(x + span.first, x + own.first, Real(0));
+    std::fill(x + own.stop, x + span.stop, Real(0));
+  }
+
+  static void write(Real* to, const Real* from, Size size, Real factor) {
+    for (Size i = 0; i < size; i += LANES) store(to + i, load(from + i) * factor, size - i);
+  }
+
+  Real* sums(const Tensor<Real>& x, Size size, Span read, Buffer& buffer) const {
+    if (!x.data) return nullptr;
+    Real* to = buffer.holding(read.size() * size);
+    std::fill_n(to, read.size() * size, Real(0));
+    return to;
+  }
+
+  void write_sums(const Tensor<Real>& x, Size size, Span read, const Real* from) const {
+    for (Size j = 0; j < keys.count; j++) {
+      Real* to = x.at(keys.item, head, keys.start + j);
+      prefetch<true>(to, AHEAD * x.row, size);
+      if (j < read.first || j >= read.stop) std::fill_n(to, size, Real(0));
+      else write(to, from + (j - read.first) * round_up(size, LANES), size, 1);
+    }
+  }
+
+  // Turns products into exponentials. `slopes` gets the derivative of each score by its product.
+  Softmax softmax(Row row, Span own, Real* x, Real* slopes) const {
+    const Real* added = bias(row, own.stop);
+    const int8_t* kept = keep(row, own.stop);
+    const Real scale = c.scale, cap = c.cap;
+    Vec peaks = all(-INF), sums{};
+    auto score = [&](Size j, Size n) __attribute__((always_inline)) {
+      Vec y = load(x + j) * scale, slope = all(scale);
+      if (cap) y = hyperbolic_tangent(y), slope *= cap * (1 - y * y), y *= cap;
+      if (kept) {
+        Flags flags = widened(load<Bytes>(kept + j, n));
+        y = flags ? y : Vec{}, slope = flags ? slope : Vec{};
+      }
+      if (added) y += load(added + j, n);
+      if (n < LANES) y = leading(n) ? y : all(-INF);
+      if (slopes) store(slopes + j, slope);
+      store(x + j, y);
+      peaks = greater(y, peaks);
+    };
+    Size j = own.first;
+    for (; j + LANES <= own.stop; j += LANES) score(j, LANES);
+    if (j < own.stop) score(j, own.stop - j);
+    Real peak = greatest(peaks);
+    bool is_dead = peak == -INF;
+    Vec shift = all(is_dead && c.dead_rows != NAN_ROWS ? 0 : peak);
+    for (j = own.first; j < own.stop; j += LANES) {
+      Vec y = exponential(load(x + j) - shift);
+      store(x + j, y);
+      sums += y;
+    }
+    Real sum = total(sums);
+    return {peak, is_dead && c.dead_rows != NAN_ROWS && sum == 0 ? 1 : sum};
+  }
+
+  Draws draws(Row row) const {
+    return {seed, uint64_t((b * c.heads + row.head) * c.rows + row.place), c.dropout};
+  }
+
+  void drop(Row row, Span own, Real* x) const {
+    const Draws drawn = draws(row);
+    for (Size j = own.first; j < own.stop; j += LANES)
+      store(x + j, load(x + j) * (drawn.kept(j) ? all(1) : Vec{}));
+  }
+
+  // torch's kernel saves a logsumexp. Under a huge mask that has lost digits, and its gradients are
+  // too large by this factor. A program that called the kernel gets the same.
+  Real excess(Softmax found) const {
+    if (c.dead_rows != AS_TORCH || !(std::abs(found.peak) > MODERATE) || std::isinf(found.peak))
+      return 1;
+    return found.sum * std::exp(found.peak - (found.peak + std::log(found.sum)));
+  }
+
+  // Leaves the weights that the values saw, and the gradients of the products.
+  void differentiate(Row row, Span own, Softmax found, Real* x, Real* gradient,
+                     const Real* slopes) const {
+    const Draws drawn = draws(row);
+    const Real factor = excess(found), inverse = 1 / found.sum;
+    const bool drops = c.dropout;
+    const Vec boosted = all(boost);
+    Vec sums{};
+    for (Size j = own.first; j < own.stop; j += LANES) {
+      Vec g = load(gradient + j);
+      if (j + LANES > own.stop) g = leading(own.stop - j) ? g : Vec{};
+      if (drops) store(gradient + j, g *= drawn.kept(j) ? boosted : Vec{});
+      sums += load(x + j) * inverse * g;
+    }
+    const Real mean = total(sums), step = inverse * factor;
+    Real* dbias = c.dbias.data ? c.dbias.at(b, row.head, row.place) : nullptr;
+    const bool is_dense = c.dbias.step == 1 && !keys.places;
+    for (Size j = own.first; j < own.stop; j += LANES) {
+      Size n = own.stop - j;
+      Vec weight = load(x + j) * step, y = weight * (load(gradient + j) - mean);
+      Vec slope = load(slopes + j);
+      store(x + j, drops ? weight * (drawn.kept(j) ? boosted : Vec{}) : weight);
+      store(gradient + j, slope == 0 ? Vec{} : y * slope);
+      if (dbias && is_dense) {
+        store(dbias + keys.first + j, load(dbias + keys.first + j, n) + y, n);
+      } else if (dbias) {
+        for (Size i = 0; i < std::min(n, LANES); i++) dbias[keys.place(j + i) * c.dbias.step] += y[i];
+      }
+    }
+  }
+};
+
+enum Status { DONE, WRONG_COUNT, NO_MEMORY };
+
+// Runs `work(queries, keys, task)` for each task.
+template <class Work>
+Status dealt(const Call& c, Size tasks, Work work) try {
+  Sequences queries(c.live_queries, c.batch, c.rows), keys(c.live_keys, c.batch, c.keys);
+  if (!queries.fills(c.given_rows) || !keys.fills(c.given_keys)) return WRONG_COUNT;
+  double steps = double(c.batch) * c.heads * (c.rows + 8) * c.keys * (c.depth + c.width);
+  bool failed = false;
+#pragma omp parallel for schedule(guided) num_threads(c.threads) reduction(|| : failed) \
+    if (c.threads > 1 && steps > 1 << 19)
+  for (Size task = 0; task < tasks; task++) {
+    try {
+      work(queries, keys, task);
+    } catch (const std::bad_alloc&) {
+      failed = true;
+    }
+  }
+  return failed ? NO_MEMORY : DONE;
+} catch (const std::bad_alloc&) {
+  return NO_MEMORY;
+}
+
+}  // namespace
+
+extern "C" int attention_forward(const Call* call) {
+  const Call& c = *call;
+  Size heads = c.batch * c.key_heads;
+  Size blocks = round_up(c.rows * (c.heads / c.key_heads), BLOCK) / BLOCK;
+  bool is_even = heads % c.threads == 0 || heads >= 8 * c.threads;
+  Size parts = is_even ? 1 : std::clamp<Size>(blocks, 1, c.threads);
+  return dealt(c, heads * parts, [&](const Sequences& queries, const Sequences& keys, Size task) {
+    Size b = task / parts / c.key_heads;
+    Head(c, queries[b], keys[b], b, task / parts % c.key_heads).forward(task % parts, parts);
+  });
+}
+
+// One thread adds all that goes into one gradient of the bias, so the sum has one order.
+extern "C" int attention_backward(const Call* call) {
+  const Call& c = *call;
+  Size items = c.dbias.data && !c.dbias.batch ? c.batch : 1;
+  Size tasks = c.batch / items * c.key_heads;
+  return dealt(c, tasks, [&](const Sequences& queries, const Sequences& keys, Size task) {
+    for (Size i = 0, b = task / c.key_heads; i < items; i++, b++)
+      Head(c, queries[b], keys[b], b, task % c.key_heads).backward();
+  });
+}

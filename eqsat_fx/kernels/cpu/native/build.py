@@ -1,0 +1,40 @@
+"""Builds a kernel's library from its sources."""
+
+import warnings
+from ctypes import CDLL
+from functools import cache
+from importlib.resources import files
+
+import torch
+
+from eqsat_fx import internals
+from eqsat_fx.warning import KernelWarning
+
+REALS = {torch.float32: "float", torch.float64: "double"}
+_PARTS = {
+    "attention": ("vectors.h", "random.h", "matmul.h", "attention.cpp"),
+    "dropout": ("vectors.h", "random.h", "dropout.cpp"),
+}
+
+
+def source(name: str, dtype: torch.dtype) -> str:
+    texts = (files(__package__).joinpath(part).read_text("utf-8") for part in _PARTS[name])
+    return "\n".join([f"#define REAL {REALS[dtype]}", *texts])
+
+
+@cache
+def library(name: str, dtype: torch.dtype) -> CDLL:
+    return internals.compiled_library(source(name, dtype))
+
+
+@cache
+def builds(name: str, dtype: torch.dtype) -> bool:
+    """Warns, once, if it does not."""
+    try:
+        library(name, dtype)
+    except Exception as error:
+        cause = next((x for x in str(error).splitlines() if "error" in x and ":" in x), error)
+        message = f"eqsat_fx goes without its CPU kernel for {name}, which did not build: {cause}"
+        warnings.warn(message, KernelWarning, stacklevel=2)
+        return False
+    return True

@@ -1,0 +1,157 @@
+// Products of matrices that fit a cache, a tile of registers at a time.
+
+namespace {
+
+#if VECTOR_BYTES == 64 || defined(__aarch64__)
+constexpr int TILE_VECTORS = 4;  // of 32 registers
+#else
+constexpr int TILE_VECTORS = 2;  // of 16
+#endif
+constexpr int TILE_ROWS = 6;
+constexpr Size PANEL = TILE_VECTORS * LANES, DEPTH_BLOCK = 128;
+
+// Any strides. Its elements are read one by one.
+struct Left {
+  const Real* data;
+  Size row, step;
+};
+
+// Read by whole vectors, in panels of PANEL columns that lie `panel` apart.
+struct Right {
+  const Real* data;
+  Size step, panel = PANEL;
+};
+
+// Written by whole vectors.
+struct Result {
+  Real* data;
+  Size row;
+};
+
+// `count` tiles, one below the other.
+template <int ROWS, int VECTORS>
+void tiles(const Left& left, const Right& right, const Result& result, Size count, Size depth,
+           bool adds) {
+  Left a = left;
+  Result c = result;
+  for (const Right b = right; count--; a.data += ROWS * a.row, c.data += ROWS * c.row) {
+    Vec sums[ROWS][VECTORS];
+#pragma GCC unroll 24
+    for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Vec{};
+    const Real *x = a.data, *y = b.data;
+#pragma GCC unroll 2
+    for (Size k = 0; k < depth; k++, x += a.step, y += b.step) {
+      Vec across[VECTORS];
+#pragma GCC unroll 8
+      for (int n = 0; n < VECTORS; n++) across[n] = load(y + n * LANES);
+#pragma GCC unroll 24
+      for (int i = 0; i < ROWS * VECTORS; i++)
+        sums[i / VECTORS][i % VECTORS] += all(x[i / VECTORS * a.row]) * across[i % VECTORS];
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < ROWS * VECTORS; i++) {
+      Real* to = c.data + i / VECTORS * c.row + i % VECTORS * LANES;
+      store(to, adds ? load(to) + sums[i / VECTORS][i % VECTORS] : sums[i / VECTORS][i % VECTORS]);
+    }
+  }
+}
+
+using Tiles = void (*)(const Left&, const Right&, const Result&, Size, Size, bool);
+
+template <int VECTORS>
+Tiles tiles_of(int rows, int vectors) {
+  static constexpr Tiles KNOWN[] = {tiles<1, VECTORS>, tiles<2, VECTORS>, tiles<3, VECTORS>,
+                                    tiles<4, VECTORS>, tiles<5, VECTORS>, tiles<6, VECTORS>};
+  if constexpr (VECTORS > 1)
+    if (vectors < VECTORS) return tiles_of<VECTORS - 1>(rows, vectors);
+  return KNOWN[rows - 1];
+}
+
+// The columns `first` to `stop` of a @ b, and what else their vectors hold, into c or onto it.
+void multiply(Left a, Right b, Result c, Size rows, Size depth, Size first, Size stop, bool adds) {
+  const Size whole = rows / TILE_ROWS, rest = rows % TILE_ROWS, done = rows - rest;
+  for (Size k = 0; k < depth || !k; k += DEPTH_BLOCK)
+    for (Size n = first / LANES * LANES, width; n < stop; n += width) {
+      Size steps = std::min(depth - k, DEPTH_BLOCK);
+      Left x{a.data + k * a.step, a.row, a.step};
+      Right y{b.data + n / PANEL * b.panel + n % PANEL + k * b.step, b.step};
+      if (rows == 1 && b.panel == PANEL && stop - n > 7 * LANES) {
+        width = 8 * LANES;  // one row needs so many sums to keep the processor busy
+        tiles<1, 8>(x, y, {c.data + n, c.row}, 1, steps, adds || k);
+        continue;
+      }
+      width = std::min(round_up(stop - n, LANES), PANEL - n % PANEL);
+      tiles_of<TILE_VECTORS>(TILE_ROWS, width / LANES)(x, y, {c.data + n, c.row}, whole, steps,
+                                                       adds || k);
+      if (!rest) continue;
+      x.data += done * a.row;
+      tiles_of<TILE_VECTORS>(rest, width / LANES)(x, y, {c.data + done * c.row + n, c.row}, 1,
+                                                  steps, adds || k);
+    }
+}
+
+// A head's rows lie apart, where the processor does not foresee them.
+constexpr Size AHEAD = 8;
+
+template <bool WRITTEN = false>
+INLINE void prefetch(const Real* row, Size later, Size width) {
+  uintptr_t start = uintptr_t(row) + later * sizeof(Real);
+  for (Size i = 0; i < width * Size(sizeof(Real)); i += 64)
+    __builtin_prefetch((const void*)(start + i), WRITTEN);
+}
+
+// The same of a @ b.T, for so few rows that transposing b would not pay. Rows are whole vectors.
+void dots(Left a, Right b, Result c, Size rows, Size depth, Size first, Size stop) {
+  for (Size n = first; n < stop; n++) {
+    const Real* y = b.data + n * b.step;
+    prefetch(y, AHEAD * b.step, depth);
+    for (Size m = 0; m < rows; m++) {
+      const Real* x = a.data + m * a.row;
+      Vec even{}, odd{};
+      Size k = 0;
+      for (; k + LANES < depth; k += 2 * LANES)
+        even += load(x + k) * load(y + k), odd += load(x + k + LANES) * load(y + k + LANES);
+      if (k < depth) even += load(x + k) * load(y + k);
+      c.data[m * c.row + n] = total(even + odd);
+    }
+  }
+}
+
+// Copies a row, and fills its last vector with zeros.
+INLINE void copy_padded(Real* to, const Real* from, Size row, Size step, Size width) {
+  if (step == 1) {
+    prefetch(from, AHEAD * row, width);
+    for (Size i = 0; i < width; i += LANES) store(to + i, load(from + i, width - i));
+  } else {
+    for (Size i = 0; i < round_up(width, LANES); i++) to[i] = i < width ? from[i * step] : 0;
+  }
+}
+
+// The rows `first` to `stop` of `x`, as those columns of the panels at `to`.
+Right transposed(Left x, Size width, Size first, Size stop, Real* to) {
+  typedef Real Four __attribute__((vector_size(4 * sizeof(Real))));
+  auto column = [&](Size n) { return to + n / PANEL * PANEL * width + n % PANEL; };
+  for (Size n = first / PANEL * PANEL; n < round_up(stop, LANES); n += 4) {
+    Size k = 0;
+    if (x.step == 1 && first <= n && n + 4 <= stop) {
+      for (Size i = n; i < n + 4; i++) prefetch(x.data + i * x.row, AHEAD * x.row, width);
+      for (; k + 4 <= width; k += 4) {
+        const Real* from = x.data + n * x.row + k;
+        Four a = load<Four>(from), b = load<Four>(from + x.row);
+        Four c = load<Four>(from + 2 * x.row), d = load<Four>(from + 3 * x.row);
+        Four ab{a[0], b[0], a[1], b[1]}, cd{c[0], d[0], c[1], d[1]};
+        Four ef{a[2], b[2], a[3], b[3]}, gh{c[2], d[2], c[3], d[3]};
+        store(column(n) + k * PANEL, Four{ab[0], ab[1], cd[0], cd[1]});
+        store(column(n) + (k + 1) * PANEL, Four{ab[2], ab[3], cd[2], cd[3]});
+        store(column(n) + (k + 2) * PANEL, Four{ef[0], ef[1], gh[0], gh[1]});
+        store(column(n) + (k + 3) * PANEL, Four{ef[2], ef[3], gh[2], gh[3]});
+      }
+    }
+    for (; k < width; k++)
+      for (Size i = n; i < std::min(n + 4, round_up(stop, LANES)); i++)
+        column(i)[k * PANEL] = first <= i && i < stop ? x.data[i * x.row + k * x.step] : 0;
+  }
+  return {to, PANEL, PANEL * width};
+}
+
+}  // namespace

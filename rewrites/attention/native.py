@@ -1,0 +1,173 @@
+"""Attention on our own CPU kernel, which masks as eager does and so needs no corrections."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.analyses.ranges import Region
+from eqsat_fx.rewrites.attention import cuda
+from eqsat_fx.rewrites.attention.kernel_calls import Dimensions, least_copying, placed, row_choices
+from eqsat_fx.rewrites.attention.masks import (
+    Masking,
+    is_hidden_above_diagonal,
+    stored,
+    up_to_diagonal,
+    within,
+)
+from eqsat_fx.rewrites.attention.partial import Parts, Recipe
+from eqsat_fx.rewrites.operators.dropout import Seed
+from eqsat_fx.rewrites.operators.native import has_native
+from eqsat_fx.rewrites.operators.onednn import on_onednn
+from eqsat_fx.rewrites.operators.pointwise import cast
+from eqsat_fx.rewrites.terms import layout
+from eqsat_fx.rewrites.terms.axes import Axes, fresh
+from eqsat_fx.rewrites.terms.indexed import Indexed
+from eqsat_fx.rewrites.terms.sizes import Shape, hint, product
+from eqsat_fx.rewrites.terms.term import Facts, Matmul, Operator, Term, Work
+
+_OPERANDS = ("q", "k", "v", "bias", "keep", "queries", "keys", "seed")
+_CALLS = 5
+"""What the operator's Python costs, in library calls."""
+
+
+@dataclass(frozen=True)
+class NativeAttention(Operator):
+    """Gives (batch, length, heads, width)."""
+
+    library: ClassVar[bool] = True
+    names: tuple[str, ...]
+    """Of the operands, among those of `eqsat::attention`."""
+    shapes: tuple[Shape, ...]
+    recipe: Recipe
+    causal: bool
+    """The kernel itself hides the keys past the diagonal."""
+    is_triangular: bool
+    """It or the mask does, so that costs leave those out."""
+    share: float = 1
+    """The part of keys that are not packed which costs take to be read."""
+
+    @property
+    def name(self) -> str:
+        return "fused_attention"
+
+    @property
+    def is_preferred(self) -> bool:
+        return self.recipe.dead_rows != "kernel"
+
+    @property
+    def skips_by_data(self) -> bool:
+        return self.share < 1 or "queries" in self.names or "keys" in self.names
+
+    @property
+    def draw(self) -> object:
+        return self.recipe.draw
+
+    def facts(self, operands: Sequence[Term]) -> Facts:
+        return self.derived(operands, product((*self.shapes[0][:3], self.shapes[2][3])))
+
+    def run(self, *tensors: Tensor) -> Tensor:
+        given = dict(zip(self.names, map(layout.reshaped, tensors, self.shapes), strict=True))
+        recipe, ops = self.recipe, torch.ops.eqsat
+        kernel = ops.trained_attention if any(x.requires_grad for x in tensors) else ops.attention
+        style = float(recipe.scale), float(recipe.cap or 0), float(recipe.dropout), self.causal
+        return kernel(*map(given.get, _OPERANDS), *style, recipe.dead_rows)
+
+    def work(self, term: Term) -> Work:
+        operands = dict(zip(self.names, term.operands, strict=True))
+        flags = [x for name, x in zip(self.names, self.shapes) if name in ("queries", "keys")]
+        (items, heads, rows, depth), _, (key_items, key_heads, keys, width), *_ = (
+            list(map(hint, shape)) for shape in self.shapes
+        )
+        batch = hint(flags[0][0]) if flags else items
+        rows, keys = -(-items * rows // batch), math.ceil(key_items * keys * self.share / batch)
+        copied = batch * key_heads * keys * (depth + width) * (rows * heads > 4 * key_heads)
+        keys = min(keys, rows // 2 + 24) if self.is_triangular else keys
+        count, rows = batch * key_heads, rows * heads // key_heads
+        read = sum(x.nbytes * (self.share if name in "kv" else 1) for name, x in operands.items())
+        each = 15 + 4 * len({"bias", "keep", "seed"} & operands.keys())
+        each += 100 * (term.dtype == torch.float64)
+        # A short example of a length that varies is no reason to keep the scores of long ones.
+        calls = 1 if self.is_preferred and type(self.shapes[1][2]) is not int else _CALLS
+
+        def passes(across: Sequence[int], along: Sequence[int], written: float) -> Work:
+            matmuls = [Matmul(count, rows, keys, size) for size in across]
+            matmuls += [Matmul(count, rows, size, keys) for size in along]
+            steps = len(across) * (count * (rows * (keys * each + 150) + 3000) + 2 * copied)
+            steps += 35 * count * rows * keys * bool(self.recipe.cap)
+            return Work(tuple(matmuls), steps, read * len(across), written, calls=calls)
+
+        work = passes([depth], [width], term.nbytes)
+        for x, shape in zip(term.operands, self.shapes, strict=True):
+            dims = fresh(shape)
+            work += Indexed(x, dims).relayout([[axis] for axis in dims])
+        if term.requires_grad:
+            written = sum(x.nbytes for x in term.operands if x.requires_grad)
+            work += passes([depth, width], [depth, depth, width], written)
+        # It uses the processor's widest vectors, as oneDNN does. Autograd's matmuls will too.
+        known = setting.current()
+        rates = known.target.on(term.device).rates
+        is_ahead = rates.onednn > rates.float32 and term.dtype == torch.float32
+        return on_onednn(work) if is_ahead and not known.differentiable else work
+
+
+class Packed(NamedTuple):
+    """The live ones among some rows of a batch: their operands, their axes and their flags."""
+
+    operands: Sequence[Indexed]
+    index: Axes
+    flags: Indexed
+
+
+def serves(parts: Parts) -> bool:
+    dtype, step = parts.q.dtype, torch.finfo(parts.q.dtype).eps
+    rounds_alike = parts.recipe.resolution <= step and parts.bias.dtype.itemsize <= dtype.itemsize
+    is_apt = rounds_alike and not cuda.serves(parts.q.term.device)
+    return is_apt and has_native("attention", parts.q.term)
+
+
+def native_results(parts: Parts) -> Iterator[Indexed]:
+    """One for each layout that is worth pricing."""
+    for dims in row_choices(parts) if serves(parts) else ():
+        dims = least_copying(parts, Masking(parts.bias if parts.is_biased else None), dims)
+        yield native_result(parts, dims)
+
+
+def native_result(
+    parts: Parts,
+    dims: Dimensions,
+    queries: Packed | None = None,
+    keys: Packed | None = None,
+    share: float = 1,
+) -> Indexed:
+    whole = within(parts, Region())
+    past = up_to_diagonal(whole, dims.rows)
+    parts = past or whole
+    asked = replace(dims, batch=[], rows=queries.index) if queries else dims
+    known = replace(dims, batch=[], keys=keys.index) if keys else dims
+    (q,) = queries.operands if queries else [parts.q]
+    k, v = keys.operands if keys else [parts.k, parts.v]
+    given = {
+        "q": (q, asked.of_queries(dims.depth)),
+        "k": (k, known.of_keys(dims.depth)),
+        "v": (v, known.of_keys(dims.values)),
+    }
+    masks = {"bias": cast(stored(parts.bias, parts), q.dtype)} if parts.is_biased else {}
+    for name, x in (masks | ({"keep": parts.keep} if parts.is_filled else {})).items():
+        given[name] = x, dims.of_mask(x, dims.keys if x.varies_along(dims.keys) else [])
+    if queries:
+        given["queries"] = queries.flags, [dims.batch, dims.rows]
+    if keys:
+        given["keys"] = keys.flags, [dims.batch, dims.keys]
+    if parts.recipe.dropout:
+        seed = Term(Seed(parts.recipe.draw))
+        given["seed"] = Indexed(seed, axes := fresh([seed.numel])), [axes]
+    shapes, terms = placed(list(given.values()))
+    is_triangular = bool(past) or is_hidden_above_diagonal(whole, dims.rows)
+    op = NativeAttention(tuple(given), shapes, parts.recipe, bool(past), is_triangular, share)
+    axes = [*asked.batch, *asked.rows, *dims.heads, *dims.group, *dims.values]
+    return Indexed(Term(op, terms), axes)

@@ -1,0 +1,102 @@
+"""What only our own CPU kernel can fuse, and the attention rules on their way to it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from eqsat_fx.rewrites.rules import RULES
+from tests.oracle import differences
+from tests.rebuilt import FUSED, Optimized, Rebuilt
+from tests.rewrites.attention.attention_cases import ALLOWED, F32, excess, fusing, leaf
+from tests.soundness.declared import Trial
+from tests.soundness.test_rules import hostile_variants, variants
+
+STEPS = "scale_scores", "bias_scores", "fill_scores", "softmax_of_scores", "hide_weights"
+
+
+@pytest.mark.parametrize("rule", [x for x in RULES if x.name in STEPS], ids=lambda x: x.name)
+def test_each_step_of_a_spelling_holds_on_it(rule):
+    for variant in (*variants(rule, 0), *hostile_variants(rule, 0)):
+        trial = Trial(rule, replace(variant, for_inductor=True))
+        assert not trial.faults(), variant
+
+
+def qkv(length=200):
+    return [leaf(2, 3, length, 32, dtype=F32) for _ in "qkv"]
+
+
+PROGRAMS = {
+    "a soft cap": (lambda q, k, v, b: ((q @ k.mT / 9).tanh() * 5).softmax(-1) @ v, ()),
+    "a learned bias": (lambda q, k, v, b: (q @ k.mT / 6 + b).softmax(-1) @ v, (3, 200, 200)),
+    "a learned bias for each key": (lambda q, k, v, b: (q @ k.mT / 6 + b).softmax(-1) @ v, (200,)),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_is_chosen_for(name):
+    (function, shape), rebuilt = PROGRAMS[name], Rebuilt()
+
+    def make():
+        return function, [*qkv(), torch.randn(shape, requires_grad=bool(shape))]
+
+    assert not differences(make, rebuilt, True)
+    assert (rebuilt.operators["trained_attention"], rebuilt.operators["bmm"]) == (1, 0)
+
+
+def dropping(q, k, v):
+    return F.dropout(F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, is_causal=True), 0.4)
+
+
+def test_dropouts_draw_from_our_generator_and_the_backward_sees_the_same_masks():
+    rebuilt, (q, k, v) = Rebuilt(), qkv()
+    compiled = rebuilt(dropping)
+
+    def run(seed):
+        torch.manual_seed(seed)
+        return compiled(q, k, v)
+
+    out, incoming = run(0), torch.randn_like(v)
+    assert out.equal(run(0)) and not out.equal(run(1))
+    assert (out[:, :, 9:] == 0).float().mean().item() == pytest.approx(0.4, abs=0.01)
+    (dv,) = torch.autograd.grad(out, v, incoming)  # the result is linear in v
+    torch.testing.assert_close((dv * v).sum(), (out * incoming).sum(), rtol=1e-4, atol=1e-3)
+    assert (rebuilt.operators["trained_attention"], rebuilt.operators["dropout_mask"]) == (1, 1)
+
+
+def test_fallback_random_keeps_the_numbers_of_eager():
+    with torch._inductor.config.patch(fallback_random=True):
+        assert not differences(lambda: (dropping, qkv()), Rebuilt(), True)
+
+
+def test_dropout_through_inductor_keeps_the_mean():
+    compiled = torch.compile(dropping, backend="eqsat", options={"strict": True})
+    q, k, _ = qkv()
+    out = compiled(q, k, v := torch.ones_like(q, requires_grad=True))
+    assert out.mean().item() == pytest.approx(1, abs=0.02)
+    assert torch.autograd.grad(out.sum(), v)[0].mean().item() == pytest.approx(out.mean().item())
+
+
+def large_scores(spread):
+    def function(q, k, v):
+        return (q @ k.mT * 0.3).softmax(-1) @ v
+
+    return lambda: (
+        function,
+        [(torch.randn(1, 2, 600, 64) * x).requires_grad_() for x in (spread, spread, 1)],
+    )
+
+
+@pytest.mark.parametrize("spread", [10, 100])
+def test_large_scores_are_trained_as_exactly_as_in_eager(spread):
+    rebuilt = Rebuilt(cost=fusing)
+    assert excess(large_scores(spread), rebuilt, True) <= ALLOWED
+    assert rebuilt.operators["trained_attention"]
+
+
+def test_on_torchs_kernel_huge_scores_round_alike_in_both_passes():
+    (function, args), wrap = large_scores(1e4)(), Optimized(cost=fusing)
+    got, want = (torch.autograd.grad(f(*args).sum(), args) for f in (wrap(function), function))
+    assert wrap.operators[FUSED] and all(x.isfinite().all() for x in got)
+    torch.testing.assert_close(got[2], want[2])
