@@ -33,6 +33,7 @@ from eqsat_fx.report import Report
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.liveness.analysis import Liveness
 from eqsat_fx.rewrites.target.local import target_for
+from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.tensors import is_symbolic, tensors_in
 from eqsat_fx.saturate.egraph import EGraph
 from eqsat_fx.saturate.saturation import Saturation
@@ -131,6 +132,9 @@ class Engine:
         symbols, autocast = self.encoded.symbols, self.regions.autocast
         emitter = Emitter(self.graph, symbols, self.fake_mode, autocast, table)
         self.emitted = rebuild(self.encoded, choice, self.egraph.origins, emitter)
+        for count in self.counts:
+            assert self.fake_mode.shape_env is not None
+            internals.suggest(self.fake_mode.shape_env, count, hint(count))
         return without_markers(without_idle_stores(emitter.finished()))
 
     def report(self, choice: Choice, graph: fx.Graph) -> Report:

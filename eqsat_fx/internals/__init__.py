@@ -94,6 +94,11 @@ def new_count(shape_env: ShapeEnv) -> torch.SymInt:
     return count
 
 
+def suggest(shape_env: ShapeEnv, count: Any, usual: int) -> None:
+    """Without a hint Inductor takes such buffers to be free, and keeps them all alive at once."""
+    shape_env.var_to_hint_override[count] = usual
+
+
 def nonzero(flags: torch.Tensor, count: int | torch.SymInt) -> torch.Tensor:
     """`flags.nonzero()`, which on a fake tensor finds `count` places.
 

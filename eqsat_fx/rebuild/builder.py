@@ -221,6 +221,8 @@ def _is_view_of(node: fx.Node, value: Any) -> bool:
 
 def _takes_any_strides(op: Original) -> bool:
     """True for a known operator, except a reshape, which may be a `view`, and the like."""
+    if getattr(op.node.target, "namespace", None) == "eqsat":
+        return torch.Tag.flexible_layout in op.node.target.tags  # type: ignore[union-attr]
     picky = any(part.op.shows_strides for part in op.parts)
     composite = not isinstance(op.node.target, internals.OpOverload) or internals.is_composite(
         op.node.target

@@ -45,6 +45,20 @@ def test_it_is_chosen_for(name):
     assert (rebuilt.operators["trained_attention"], rebuilt.operators["bmm"]) == (1, 0)
 
 
+def test_it_reads_projections_where_a_merged_matmul_leaves_them():
+    def function(x, *weights):
+        q, k, v = (F.linear(x, w).unflatten(2, (2, -1)).transpose(1, 2) for w in weights)
+        return (q @ k.mT).softmax(-1) @ v
+
+    def make():
+        return function, [leaf(2, 200, 64, dtype=F32), *(torch.randn(64, 64) / 20 for _ in "qkv")]
+
+    rebuilt = Rebuilt(cost=lambda operation: float(operation.name == "contract"))
+    assert not differences(make, rebuilt, True)
+    (call,) = (x for x in rebuilt.graphs[0].graph.nodes if "trained_attention" in str(x.target))
+    assert len({x.meta["val"].untyped_storage()._cdata for x in call.args[:3]}) == 1
+
+
 def dropping(q, k, v):
     return F.dropout(F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, is_causal=True), 0.4)
 

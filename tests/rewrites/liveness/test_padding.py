@@ -22,6 +22,9 @@ from tests.rewrites.liveness.padded import (
 )
 
 
+aten = torch.ops.aten
+
+
 def on_every_mask(function, grad=True, given=None, arguments=inputs, **options):
     """Compiled once, on a batch that is full."""
     rebuilt = Rebuilt(**options)
@@ -51,6 +54,14 @@ def test_a_pooled_stack_runs_packed_for_any_mask(attention, causal, grad, kernel
     rebuilt = on_every_mask(partial(pooled, attend=ATTENTIONS[attention], causal=causal), grad)
     assert all(matmul_rows(rebuilt))
     assert rebuilt.operators[kernel] == 2
+
+
+def test_inductor_is_told_how_many_rows_to_expect():
+    """It orders its kernels by the sizes of their buffers."""
+    rebuilt = on_every_mask(pooled, True, {"right": masks()["right"]})
+    (found,) = rebuilt.graphs[0].graph.find_nodes(op="call_function", target=aten.nonzero.default)
+    count = found.meta["val"].size(0).node
+    assert count.shape_env.var_to_hint_override[count.expr] == round(0.6 * masks()["full"].numel())
 
 
 def test_a_row_of_minus_infinity_gives_nan_only_where_it_is_read():
