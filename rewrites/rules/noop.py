@@ -15,6 +15,7 @@ from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
 
 family = Family("noop", phase="views", exact=True, loses=Loss.NONE)
+_SEEN_THROUGH, _MOST_VIEWS = "a view of an operand was seen through", 16
 
 
 @family.rule(
@@ -91,6 +92,9 @@ def see_through_view(term: Term, view: Term) -> Term:
     i = f.position(view)
     (f.operands[i],) = f.operands[i].open(view).operands
     where(f.operands[i].term.numel == view.numel, "the view broadcasts")
+    # Once f(y) = y is known, each step would offer y as the view of yet another f(f(x)).
+    bounded(term.marks.count(_SEEN_THROUGH) < _MOST_VIEWS, "it has been tried on many views")
+    term.marks += (_SEEN_THROUGH,)
     return f.on(f.operands).arranged(f.result)
 
 

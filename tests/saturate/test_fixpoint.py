@@ -9,6 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import eqsat_fx
 from bench.fixpoint import measured
 from eqsat_fx.inputs.graph import job_for
+from tests.checking import NewReports
+from tests.rebuilt import Rebuilt
 from tests.saturate.properties import MOST, found_again, moved_by_shuffling, run
 from tests.soundness.fuzz import Case
 
@@ -82,3 +84,17 @@ def test_random_programs_reach_a_fixpoint():
     assert not any(report.stopped_by for _, report in results)
     assert max(found_again(job, graph)[0] for job, (graph, _) in zip(jobs, results)) < MOST
     assert max(moved_by_shuffling(job, x, 0)[0] for job, (_, x) in zip(jobs, results)) < MOST
+
+
+def test_a_step_that_changes_nothing_the_second_time_is_not_repeated_for_ever():
+    def function(q, k, v):
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        return out / 512, out
+
+    q, k = torch.randn(2, 4, 3, 7, 4, dtype=torch.float16)
+    v = q.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0)
+    for x in (q, k, v):
+        torch._dynamo.maybe_mark_dynamic(x, 2)
+    reports = NewReports()
+    Rebuilt(iteration_limit=300)(function)(q, k, v)
+    assert [report.stopped_by for report in reports] == [None]

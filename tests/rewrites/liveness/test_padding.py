@@ -21,7 +21,6 @@ from tests.rewrites.liveness.padded import (
     pooled,
 )
 
-
 aten = torch.ops.aten
 
 
