@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from eqsat_fx.backend import replays
 from eqsat_fx.kernels.cpu import blocked_loss
 from eqsat_fx.rewrites.operators import native
 from eqsat_fx.rewrites.target import calibration, local
@@ -14,6 +15,7 @@ torch.set_num_threads(1)
 def fresh_state():
     """Dynamo caches by code object, so one test's compile could otherwise serve the next."""
     torch.compiler.reset()
+    replays._KNOWN.clear()
     torch.manual_seed(0)
 
 

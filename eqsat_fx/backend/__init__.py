@@ -15,6 +15,7 @@ from torch import fx
 
 from eqsat_fx.backend.compilation import REPORTS, Compilation, tell
 from eqsat_fx.backend.messages import log_while_tracing
+from eqsat_fx.backend.replays import may_drop, watched
 from eqsat_fx.options import NAMES, Options
 from eqsat_fx.report import Report
 from eqsat_fx.warning import MOVED
@@ -62,7 +63,8 @@ def _compiler(
     if ours.verify:
         from eqsat_fx.checks.verify import checked_on_first_call
     compilation = Compilation(module, ours)
-    handover = Handover(_identity(compilation.options), compilation.go_without)
+    context = compilation.may_redraw, compilation.is_whole
+    handover = Handover(_identity(compilation.options, *context), compilation.go_without)
     head_start = HeadStart()
 
     def stage(run: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
@@ -81,6 +83,8 @@ def _compiler(
         accurate=ours.numerics != "fast",
     )
 
+    is_watched = not compilation.training and may_drop(module.graph)
+
     def compiler(example_inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
             compiled = compile_graph(module, example_inputs)
@@ -88,6 +92,8 @@ def _compiler(
             head_start.wait()
         if not compilation.reached_joint_stage:
             REPORTS.append(Report("cached", cached=True))
+        if is_watched:
+            compiled = watched(compiled, compilation.draws, compilation.device)
         if ours.verify:
             return checked_on_first_call(compiled, compilation.original, ours)
         return compiled
@@ -105,7 +111,7 @@ def _uncompiled(
     return module.forward
 
 
-def _identity(options: Options) -> str | None:
+def _identity(options: Options, *context: object) -> str | None:
     """Keys Inductor's caches. None, which turns them off, if the result depends on users' code."""
     if options.picks_rules:
         from eqsat_fx.rewrites.rules import RULES
@@ -116,7 +122,7 @@ def _identity(options: Options) -> str | None:
         options = replace(options, rules=tuple(rule.name for rule in selected), skip=())
     if callable(options.cost):
         return None
-    return f"{_source_digest()} {options}"
+    return f"{_source_digest()} {options} {context}"
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import fx
 
+from eqsat_fx.backend.replays import Draws, draws_of, may_drop
 from eqsat_fx.options import Options
 from eqsat_fx.report import Report
 from eqsat_fx.warning import MOVED, OptimizationWarning
@@ -44,7 +45,8 @@ class Compilation:
             fx.GraphModule(module, internals.copy_graph(module.graph)) if options.verify else module
         )
         with internals.real_tensors():
-            target = target_for(main_device(module.graph), options.described, runs_here=True)
+            self.device = main_device(module.graph)
+            target = target_for(self.device, options.described, runs_here=True)
         self.options = replace(options, target=target)
         self.training = torch.is_grad_enabled() and any(
             t.requires_grad
@@ -53,6 +55,20 @@ class Compilation:
         self.autocast = internals.autocasting()
         self.reached_joint_stage = self.failed = self.timed_out = False
         self._missed: set[str] = set()
+        self.draws, self.is_whole = Draws(are_replayed=True), False
+        try:
+            self._read_frame()
+        except MOVED as error:
+            self.go_without("its own dropout, or zeros at padding", error)
+        self.may_redraw = not (self.training and self.draws.are_replayed)
+
+    def _read_frame(self) -> None:
+        from eqsat_fx.internals import dynamo
+
+        draws = draws_of(dynamo.compiling_code())
+        if self.training and not draws.are_replayed and may_drop(self.module.graph):
+            dynamo.guard_on(draws, "are_replayed")
+        self.draws, self.is_whole = draws, dynamo.is_whole_call(self.module)
 
     def go_without(self, what: str, error: Exception) -> None:
         """Tells, once in a compile, that `what` needs a private name that has moved."""
@@ -90,7 +106,8 @@ class Compilation:
             from eqsat_fx.pipeline import attempt  # slow to import, and idle on a cache hit
             from eqsat_fx.rebuild.branches import is_branch
 
-            waits, redraws = not internals.records_cuda_graphs(), not internals.draws_as_eager()
+            waits = not internals.records_cuda_graphs()
+            redraws = self.may_redraw and not internals.draws_as_eager()
             frozen = _frozen(module.graph) if stage == "inference" else {}
         except MOVED as error:
             self.go_without("its rewrites", error)
@@ -100,7 +117,7 @@ class Compilation:
         if EMITTED in module.meta or is_branch(module.graph):
             return
         job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen)
-        job = replace(job, may_wait=waits, may_redraw=redraws)
+        job = replace(job, may_wait=waits, may_redraw=redraws, is_whole=self.is_whole)
         deadline = time.monotonic() + self.options.time_limit
         graph, report = attempt(job, self.options)
         REPORTS.append(report)

@@ -24,4 +24,6 @@ class Job:
     may_wait: bool = True
     """False under CUDA graphs, where the host cannot wait for the device."""
     may_redraw: bool = True
-    """False where Inductor has been asked for eager's random numbers."""
+    """False where dropout must draw the numbers that it would as written."""
+    is_whole: bool = True
+    """False for a part of a call, whose outputs a later part reads."""

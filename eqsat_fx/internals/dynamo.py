@@ -1,7 +1,14 @@
 """The private names that the backend needs of Dynamo."""
 
+import traceback
 from collections.abc import Callable
+from itertools import takewhile
+from pathlib import Path
+from types import CodeType
 from typing import Any
+
+import torch
+from torch import fx
 
 
 def on_logger_call(backend: object, handle: Callable[[Any, list[Any]], bool]) -> None:
@@ -22,3 +29,40 @@ def on_logger_call(backend: object, handle: Callable[[Any, list[Any]], bool]) ->
         return usual(logger, tx, name, args, kwargs)
 
     LoggingLoggerVariable.call_method = call_method  # type: ignore[method-assign, assignment]
+
+
+def _translator() -> Any:
+    from torch._dynamo.symbolic_convert import tls
+
+    return getattr(tls, "current_tx", None)
+
+
+def compiling_code() -> CodeType | None:
+    """That of the frame which Dynamo is compiling."""
+    return translator.f_code if (translator := _translator()) else None
+
+
+def guard_on(owner: object, attribute: str) -> None:
+    """Has Dynamo compile this frame again once the attribute, a constant, has changed."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, GlobalSource
+
+    if translator := _translator():
+        name = translator.output.install_global_by_id("__eqsat", owner)
+        source = AttrSource(GlobalSource(name), attribute)
+        install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+
+
+def is_whole_call(module: fx.GraphModule) -> bool:
+    """True if the graph is all that a compiled function does, so that its caller gets the outputs.
+
+    A graph that ends at a break says so. One that follows a break, or is that of an inner function,
+    has the user's code on the stack between it and the wrapper that `torch.compile` made.
+    """
+    if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
+        return False
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    files = [x.co_filename for x in takewhile(lambda x: x.co_name != "compile_wrapper", codes)]
+    callers = takewhile(lambda name: Path(name).name != "convert_frame.py", reversed(files))
+    own = Path(torch.__file__).parent
+    return not _translator() or all(Path(name).is_relative_to(own) for name in callers)

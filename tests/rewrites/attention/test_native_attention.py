@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from eqsat_fx.rewrites.rules import RULES
 from tests.oracle import differences
@@ -84,12 +85,16 @@ def test_fallback_random_keeps_the_numbers_of_eager():
         assert not differences(lambda: (dropping, qkv()), Rebuilt(), True)
 
 
-def test_dropout_through_inductor_keeps_the_mean():
+def test_through_inductor_dropout_keeps_the_mean_and_a_reentrant_checkpoint_its_masks():
     compiled = torch.compile(dropping, backend="eqsat", options={"strict": True})
     q, k, _ = qkv()
     out = compiled(q, k, v := torch.ones_like(q, requires_grad=True))
     assert out.mean().item() == pytest.approx(1, abs=0.02)
     assert torch.autograd.grad(out.sum(), v)[0].mean().item() == pytest.approx(out.mean().item())
+
+    out = checkpoint(compiled, q, k, v, use_reentrant=True)
+    (out * (incoming := torch.randn_like(out))).sum().backward()
+    torch.testing.assert_close(v.grad.sum(), (out * incoming).sum(), rtol=1e-4, atol=1e-2)
 
 
 def large_scores(spread):
