@@ -61,7 +61,8 @@ class Engine:
         is_body = job.for_inductor and job.stage == "inference" and not is_outermost(self.graph)
         self.gives_results = job.stage != "joint" and not is_body
         """False for a joint graph, which has had its forward stage, and for an operator's body."""
-        if options.padding == "zero" and self.gives_results:
+        self.may_zero = self.gives_results and job.is_whole
+        if options.padding == "zero" and self.may_zero:
             mark_outputs(self.graph)
         with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
             self.regions = find_regions(self.graph)
@@ -147,7 +148,7 @@ class Engine:
             rewrites,
             *comparison.totals(freezing=bool(job.frozen)),
             unfused=unfused(self.encoded, saturation, choice),
-            blocked=blocked(self.encoded, choice) if self.gives_results else None,
+            blocked=blocked(self.encoded, choice) if self.may_zero else None,
             enodes=len(self.egraph.terms),
             iterations=tuple(saturation.iterations),
             applied=dict(+saturation.applied),

@@ -31,8 +31,11 @@ def batch_of(parts: Parts) -> list[Axis]:
     return among(among(parts.k.axes, shared)[:1], parts.bias.axes)
 
 
-def shown_keys(parts: Parts, masks: Masks) -> On | None:
-    """Those that any query sees. None unless the mask looks like padding or an unfilled cache."""
+def shown_keys(parts: Parts, masks: Masks, *, by_padding: bool = False) -> On | None:
+    """Those that any query sees. None unless the mask looks like padding or an unfilled cache.
+
+    With `by_padding`, also None unless the others are hidden by a mask of the keys alone.
+    """
     bias, batch = parts.bias, batch_of(parts)
     shared, queries, _ = free_axes(parts)
     if not (bias.spans(parts.keys) and gates.depends_on_data(bias.term)):
@@ -46,6 +49,8 @@ def shown_keys(parts: Parts, masks: Masks) -> On | None:
     seen = _seen(bias)
     padding = [x for x in _conjuncts(seen) if not x.varies_along(queries)]
     seen = fold(conjunction, padding) if any(x.spans(parts.keys) for x in padding) else seen
+    if by_padding and seen.varies_along(queries):
+        return None
     seen = gates.anywhere(seen, without(seen.axes, [*batch, *parts.keys]))
     return masks.on(seen, Role.DATA) if seen.spans(parts.keys) else None
 

@@ -29,7 +29,8 @@ def unpadded(program: Sequence[Term], masks: Masks) -> dict[Term, Demand]:
     for term in (term for term in program if isinstance(term.op, Attention)):
         try:
             parts = keys.plain(Parts.of(opened(term)))
-            if (shown := keys.shown_keys(parts, masks)) and parts.k.spans(shown.axes):
+            shown = keys.shown_keys(parts, masks, by_padding=True)
+            if shown and parts.k.spans(shown.axes):
                 starts[shown.mask][parts.k.term.eclass] = demand_on(parts.k.axes, [shown])
         except Refusal:
             continue

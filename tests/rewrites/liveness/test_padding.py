@@ -13,6 +13,8 @@ from tests.oracle import differences
 from tests.rebuilt import Rebuilt
 from tests.rewrites.liveness.padded import (
     ATTENTIONS,
+    BATCH,
+    LENGTH,
     WIDTH,
     encoder,
     inputs,
@@ -162,6 +164,39 @@ def test_padding_zero_spares_a_token_that_only_causality_hides():
 
     function = partial(encoder, attend=strictly_past, causal=True)
     on_every_mask(function, False, {"full": masks()["full"]}, padding="zero")
+
+
+def test_padding_zero_spares_a_token_that_a_mask_of_pairs_hides():
+    def function(x, mask, *weights):
+        return encoder(
+            x, mask, *weights, attend=lambda q, k, v, _: ATTENTIONS["sdpa"](q, k, v, seen)
+        )
+
+    seen = torch.ones(BATCH, 1, LENGTH, LENGTH, dtype=torch.bool).tril(-1)
+    seen[..., 0, 0] = True
+    on_every_mask(function, False, {"full": masks()["full"]}, padding="zero")
+
+
+def broken_after(*args):
+    hidden = encoder(*args)
+    torch._dynamo.graph_break()
+    return hidden.mean(1)
+
+
+def broken_around(*args):
+    def inner():
+        torch._dynamo.graph_break()
+        return encoder(*args)
+
+    return inner().mean(1)
+
+
+@pytest.mark.parametrize("function", [broken_after, broken_around])
+def test_padding_zero_spares_what_a_later_graph_reads(function):
+    def make():
+        return function, inputs(masks()["right"], False)
+
+    assert not differences(make, Rebuilt(padding="zero"), False)
 
 
 def test_verify_allows_the_zeros():
