@@ -98,7 +98,8 @@ def before_cut(f: Opened, kept: Sequence[On], masks: Masks) -> list[On]:
 
 def followed(f: Opened, rows: Axes) -> list[bool]:
     """Which operands are needed in the same rows alone. Refuses if rows are not apart."""
-    where(isinstance(f.op, _ROWWISE), f"{f.op.name} may not run on any number of rows")
+    takes_any = isinstance(f.op, _ROWWISE) and f.op.name != "cumsum"  # its backward tests a size
+    where(takes_any, f"{f.op.name} may not run on any number of rows")
     where(not among(rows, f.coupled), f"{f.op.name} mixes the rows")
     matrices = _matrices(f, rows)
     return [x.spans(rows) and x is not matrices for x in f.operands]

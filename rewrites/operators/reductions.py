@@ -12,11 +12,21 @@ from eqsat_fx.rewrites.operators.pointwise import add, cast, mul, tiled_steps
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, extent, union, without
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, source
-from eqsat_fx.rewrites.terms.sizes import hint
+from eqsat_fx.rewrites.terms.sizes import counts_in, hint, shape_of
 from eqsat_fx.rewrites.terms.term import Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
+
+
+def _logsumexp(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    """torch's asks whether `x` is empty, which a count of live rows cannot tell in advance."""
+    if not counts_in(shape_of(x)):
+        return x.logsumexp(dims)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    peak = wide.detach().amax(dims, True).nan_to_num(0, 0, 0)
+    return ((wide - peak).exp().sum(dims).log() + peak.squeeze(dims)).to(x.dtype)
+
 
 _REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": lambda x, dims: x.sum(dims),
@@ -27,7 +37,7 @@ _REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     ),
     "amin": lambda x, dims: x.amin(dims),
     "any": lambda x, dims: aten.any.dims(x, dims),
-    "logsumexp": lambda x, dims: x.logsumexp(dims),
+    "logsumexp": _logsumexp,
     "var": lambda x, dims, correction: aten.var.correction(x, dims, correction=correction),
     "norm": lambda x, dims, order: torch.linalg.vector_norm(x, order, dims),
 }

@@ -73,6 +73,20 @@ def test_a_row_of_minus_infinity_gives_nan_only_where_it_is_read():
     assert on_every_mask(first_tokens, False, given).operators["nonzero"]
 
 
+def test_every_reduction_of_a_row_runs_on_any_number_of_rows():
+    def function(x, mask, w, _):
+        h = F.linear(x, w)
+        steps = h.logsumexp(-1), h.amax(-1), h.max(-1)[0], h.var(-1), h.norm(dim=-1), h.mean(-1)
+        return (sum(steps) + h.log_softmax(-1)[..., 0]) * mask, x.cumsum(-1) @ w.T * mask[..., None]
+
+    def products(operation):
+        return operation.flops * (operation.name == "contract")
+
+    given = {name: masks()[name] for name in ("holes", "none")}
+    rebuilt = on_every_mask(function, True, given, partial(inputs, layers=1), cost=products)
+    assert all(matmul_rows(rebuilt))
+
+
 def test_masks_that_differ_only_in_spelling_are_one():
     def function(x, mask, *weights):
         batch, length = mask.shape
