@@ -223,6 +223,8 @@ def _takes_any_strides(op: Original) -> bool:
     """True for a known operator, except a reshape, which may be a `view`, and the like."""
     if getattr(op.node.target, "namespace", None) == "eqsat":
         return torch.Tag.flexible_layout in op.node.target.tags  # type: ignore[union-attr]
+    if op.node.target is torch.ops.aten.nll_loss2d_forward.default:
+        return False  # its backward takes only a contiguous operand
     picky = any(part.op.shows_strides for part in op.parts)
     composite = not isinstance(op.node.target, internals.OpOverload) or internals.is_composite(
         op.node.target

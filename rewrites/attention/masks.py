@@ -194,7 +194,10 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
         shifts = is_rounded or not _on_cpu(whole)
     peak = _peak(whole)
     if bounds(whole.bias).low == -math.inf:
-        masking = replace(masking, live_rows=compare("ne", peak, -math.inf) if shifts else None)
+        # The gradient of a row of NaN is NaN too. Eager's fill keeps it from the keys.
+        shields = training and given.is_filled and recipe.dead_rows == "nan"
+        live_rows = compare("ne", peak, -math.inf) if shifts or shields else None
+        masking = replace(masking, live_rows=live_rows)
         if recipe.dead_rows == "nan":
             nan = constant(math.nan, whole.q.dtype, whole.q.term.device)
             masking = replace(masking, poison=if_else(compare("eq", peak, -math.inf), nan, 0))

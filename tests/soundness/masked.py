@@ -76,6 +76,8 @@ class _Stack:
         )
         least = f"{torch.finfo(d.dtype).min}"
         low = d.one_of("-inf", least, least, "-1e4" if d.dtype == torch.float16 else "-1e9")
+        if d.hostile and float(low) > -1e30:  # its scores could outweigh that, and so be unmasked
+            low = "-inf"
         bias = f"torch.zeros({seen}.shape, dtype={d.dtype}).masked_fill(~{seen}, {low})"
         if d.chance(0.2):
             slope = d.input([self.heads, 1, self.length], requires_grad=d.chance(0.3), scale=0.7)

@@ -6,11 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import eqsat_fx
 from tests.checking import NewReports
 from tests.oracle import observe
-from tests.rebuilt import Optimized, Rebuilt
+from tests.rebuilt import FUSED, Optimized, Rebuilt
+from tests.rewrites.attention.attention_cases import fusing
 from tests.soundness.costs import random_costs
 from tests.soundness.symbolic import SymbolicTrace
 from tests.soundness.tensors import mismatches
@@ -122,6 +124,29 @@ def test_equals_eager_whichever_terms_are_chosen(name):
         with random_costs(seed, favoured):
             got = observe(make, Optimized(extraction="greedy"), True)
         assert not mismatches(want, got, 1e-6)
+
+
+def test_a_loss_on_images_gets_the_layout_that_its_backward_needs():
+    def function(x, w):
+        return F.cross_entropy((x @ w).movedim(-1, 1), INDEX[:3].expand(4, 3), label_smoothing=0.1)
+
+    args = [torch.randn(shape, requires_grad=True) for shape in ((4, 3, 3), (3, 11))]
+    traced, want = make_fx(function)(*args), torch.autograd.grad(function(*args), args)
+    for seed in range(12):
+        with random_costs(seed):
+            result = eqsat_fx.optimize(traced, args, extraction="greedy", strict=True)
+        torch.testing.assert_close(torch.autograd.grad(result.module(*args), args), want)
+
+
+def test_a_row_of_nan_spoils_no_gradient_of_a_key():
+    def function(q, k, v):
+        hidden = torch.ones(5, 5, dtype=torch.bool).triu() | (v[..., :1] > 9)
+        return ((q @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ v).square().sum()
+
+    args, wrap = [torch.randn(2, 5, 4, requires_grad=True) for _ in "qkv"], Optimized(cost=fusing)
+    got, want = (torch.autograd.grad(f(*args), args[:2]) for f in (wrap(function), function))
+    assert wrap.operators[FUSED]
+    torch.testing.assert_close(got, want)
 
 
 class Leaves(nn.Module):
