@@ -117,7 +117,7 @@ class _Builder:
             self._pinned(read)
         loose = _takes_any_strides(op)
         arguments = {
-            x: self._shaped(x) if loose and not _is_parameter(x, op) else self._pinned(x)
+            x: self._shaped(x) if loose and self._suits(x, op) else self._pinned(x)
             for x in node.all_input_nodes
         }
         changed = [
@@ -132,6 +132,13 @@ class _Builder:
             for new, old in zip(storages(value), storages(value_of(node)), strict=True):
                 self.owners.setdefault(new, old)
         return self.emitter.copy(node, arguments, value)
+
+    def _suits(self, node: fx.Node, reader: Original) -> bool:
+        """For a reader that takes any strides. Our own kernels are fast only along dense rows."""
+        if not _is_own_kernel(reader.node):
+            return not _is_parameter(node, reader)
+        new, old = self._shaped(node).value, value_of(node)
+        return is_plain(old) and _all_strides(new)[-1:] == _all_strides(old)[-1:]
 
     def _shaped(self, node: fx.Node) -> Emitted:
         """The value of `node`, in its shape."""
@@ -219,9 +226,13 @@ def _is_view_of(node: fx.Node, value: Any) -> bool:
     ]
 
 
+def _is_own_kernel(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "eqsat"
+
+
 def _takes_any_strides(op: Original) -> bool:
     """True for a known operator, except a reshape, which may be a `view`, and the like."""
-    if getattr(op.node.target, "namespace", None) == "eqsat":
+    if _is_own_kernel(op.node):
         return torch.Tag.flexible_layout in op.node.target.tags  # type: ignore[union-attr]
     if op.node.target is torch.ops.aten.nll_loss2d_forward.default:
         return False  # its backward takes only a contiguous operand

@@ -157,7 +157,8 @@ def native_result(
         "v": (v, known.of_keys(dims.values)),
     }
     masks = {"bias": cast(stored(parts.bias, parts), q.dtype)} if parts.is_biased else {}
-    for name, x in (masks | ({"keep": parts.keep} if parts.is_filled else {})).items():
+    masks |= {"keep": stored(parts.keep, parts)} if parts.is_filled else {}
+    for name, x in masks.items():
         given[name] = x, dims.of_mask(x, dims.keys if x.varies_along(dims.keys) else [])
     if queries:
         given["queries"] = queries.flags, [dims.batch, dims.rows]

@@ -51,6 +51,8 @@ class Case:
     options: dict = field(default_factory=dict)
     hostile: bool = False
     """Its values are extreme, so it is judged by its error against float64."""
+    discards: bool = False
+    """It has rows that are thrown away, and with them any NaN of theirs."""
 
     @staticmethod
     def drawn(rng, routes, hostile=False, draw=motifs.draw):
@@ -65,7 +67,7 @@ class Case:
         if hostile and program.dtype == torch.float32 and rng.random() < 0.35:
             program = replace(program, autocast=rng.choice([torch.bfloat16, torch.float16]))
             route = "make_fx" if route == "symbolic_trace" else route
-        return Case(program, route, grad, cost_seed, options, hostile)
+        return Case(program, route, grad, cost_seed, options, hostile, draw is masked.draw)
 
     @property
     def is_dynamic(self):
@@ -233,6 +235,9 @@ class Runner:
             if case.hostile and tolerance:
                 found += inaccuracies(partial(case.observed, n=n), want, got, case.program.coarsest)
                 continue
+            for name, eager in want[0].items() if case.discards else ():
+                if name in got[0] and got[0][name].shape == eager.shape:
+                    got[0][name] = got[0][name].where(eager.isfinite(), eager)
             differing = mismatches(want, got, tolerance)
             for nudge in (1, 4, 16) if differing and tolerance else ():
                 # A value that eager itself moves for a rounding error in the input proves nothing.

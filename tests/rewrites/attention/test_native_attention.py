@@ -60,6 +60,18 @@ def test_it_reads_projections_where_a_merged_matmul_leaves_them():
     assert len({x.meta["val"].untyped_storage()._cdata for x in call.args[:3]}) == 1
 
 
+def test_its_masks_lie_along_the_keys():
+    def function(q, k, v, real):
+        seen = torch.ones(200, 200, dtype=torch.bool).tril() & real[:, None, None]
+        hidden = torch.where(seen, 0.0, -1e30).bool()
+        return (q @ k.mT).masked_fill(hidden, -1e30).softmax(-1) @ v
+
+    rebuilt = Rebuilt(cost=fusing, skip=["rows"])
+    assert not differences(lambda: (function, [*qkv(), torch.rand(2, 200) < 0.7]), rebuilt, True)
+    (call,) = (x for x in rebuilt.graphs[0].graph.nodes if "trained_attention" in str(x.target))
+    assert [x.meta["val"].stride(-1) for x in call.args[3:5]] == [1, 1]
+
+
 def dropping(q, k, v):
     return F.dropout(F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, is_causal=True), 0.4)
 
