@@ -218,10 +218,10 @@ def _may_keep_scores(parts: Parts) -> bool:
 
 
 def _needs_live_queries(parts: Parts, exact_fill: bool, rounds_alike: bool) -> bool:
-    """True if the query of a wholly filled row may reach the result. It may hold anything."""
+    """True if the query of a wholly filled row may reach the result, or get a gradient."""
     recipe = parts.recipe
     if setting.current().accurate:
-        return recipe.fill > -math.inf or recipe.dead_rows == "zero"
+        return recipe.fill > -math.inf or recipe.dead_rows == "zero" or is_training(parts)
     return not exact_fill and (is_training(parts) or not rounds_alike or recipe.fill > ABSORBING)
 
 

@@ -138,15 +138,17 @@ def test_a_loss_on_images_gets_the_layout_that_its_backward_needs():
         torch.testing.assert_close(torch.autograd.grad(result.module(*args), args), want)
 
 
-def test_a_row_of_nan_spoils_no_gradient_of_a_key():
+def test_a_row_of_nan_spoils_no_gradient_of_its_query_or_a_key():
     def function(q, k, v):
-        hidden = torch.ones(5, 5, dtype=torch.bool).triu() | (v[..., :1] > 9)
+        hidden = torch.ones(5, 5, dtype=torch.bool).triu() | (v[..., 1:2] > 9)
         return ((q @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ v).square().sum()
 
     args, wrap = [torch.randn(2, 5, 4, requires_grad=True) for _ in "qkv"], Optimized(cost=fusing)
     got, want = (torch.autograd.grad(f(*args), args[:2]) for f in (wrap(function), function))
     assert wrap.operators[FUSED]
     torch.testing.assert_close(got, want)
+    args[2].data[0, 0, 0] = torch.inf
+    assert not torch.autograd.grad(wrap.result.module(*args), args[0])[0][:, 0].any()
 
 
 class Leaves(nn.Module):
