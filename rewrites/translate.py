@@ -59,7 +59,8 @@ def _with_whole_dropouts(calls: Sequence[Recorded]) -> list[Recorded]:
         found.append(call)
         if [x.target for x in found[-4:]] == _DROPOUT:
             blank, noise, scaled, product = found[-4:]
-            x, (kept, *_) = blank.args[0], (*noise.args[1:], 0.5)  # a default is left out
+            x = blank.args[0]
+            kept = noise.args[1] if len(noise.args) > 1 else 0.5  # a default is left out
             if scaled.args[1] == kept and product.args[0] is x and not noise.kwargs:
                 arguments, results = (x, round(1 - kept, 15), True), (product.result, blank.result)
                 found[-4:] = [Recorded(aten.native_dropout.default, arguments, {}, results)]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -115,7 +115,8 @@ class NativeAttention(Operator):
         return on_onednn(work) if is_ahead and not known.differentiable else work
 
 
-class Packed(NamedTuple):
+@dataclass(frozen=True)
+class Packed:
     """The live ones among some rows of a batch: their operands, their axes and their flags."""
 
     operands: Sequence[Indexed]

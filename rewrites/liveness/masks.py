@@ -71,7 +71,8 @@ def rows_of(axes: Axes, masks: Iterable[On]) -> list[Axis]:
     return among(axes, union(*(x.axes for x in masks)))
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """The live ones among the rows `axes`, at the places `index`."""
 
     masks: Sequence[On]
