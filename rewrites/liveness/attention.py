@@ -28,7 +28,7 @@ def on_live_rows(f: Opened, queries: Rows | None) -> Iterator[Indexed]:
     """The attention `f`: its rows `queries`, packed, or else all of them."""
     liveness, parts = Liveness.current(), keys.plain(Parts.of(f))
     assert isinstance(f.op, Attention)
-    shown = keys.live_keys(parts, queries and queries.masks, liveness.masks)
+    shown = keys.live_keys(parts, queries.masks if queries else None, liveness.masks)
     if not (queries or shown):
         return
     fits = all(x.spans(on.axes) for x in (parts.k, parts.v) for on in shown or ())
@@ -68,7 +68,9 @@ def _by_sequence(
         return _in_a_loop(parts, dims, queries, known)
 
     def packed(live: Rows | None, *operands: Indexed) -> native.Packed | None:
-        return live and native.Packed(list(map(live.pack, operands)), live.index.axes, live.flags)
+        if live is None:
+            return None
+        return native.Packed(list(map(live.pack, operands)), live.index.axes, live.flags)
 
     given = packed(queries, parts.q), packed(known, parts.k, parts.v)
     return native.native_result(parts, dims, *given, share=1 if known else 1 - DEAD)
