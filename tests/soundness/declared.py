@@ -179,7 +179,8 @@ class Trial:
             # One in a discarded row may be gone, but none may be new.
             for name, eager in want[0].items():
                 got[0][name] = got[0][name].where(eager.isfinite(), eager)
-        elif self._reorders_non_finite_values and not _is_finite(want[0]):
+            return mismatches(want, got, TOLERANCES[self.variant.dtype])
+        if self._reorders_non_finite_values and not _is_finite(want[0]):
             # A limit of the kernel: it gives 0 for a row that an infinite q or k makes all -inf.
             excused = (
                 math.isinf(self.variant.edge_value) and "fuse_attention" in self.report.applied
