@@ -1,5 +1,6 @@
 """Every private name of torch's that the package relies on stands in this package."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ctypes import CDLL
@@ -207,7 +208,11 @@ def compiled_library(source: str) -> CDLL:
 
     exact = {"cpp.enable_unsafe_math_opt_flag": False}
     with real_tensors(), config.patch(exact | {"cpp.enable_floating_point_contract_flag": "fast"}):
-        return CppCodeCache.load(source)
+        # `-march=native` serves, so it need not wait for Inductor's probe of the compiler.
+        known = inspect.signature(CppCodeCache.load_async).parameters
+        unprobed = {"needs_vec_isa": False} if "needs_vec_isa" in known else {}
+        keyed = f"// {torch.backends.cpu.get_cpu_capability()}\n{source}"
+        return CppCodeCache.load(keyed, extra_flags=("-O2", "-g0"), **unprobed)
 
 
 def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:
