@@ -82,7 +82,7 @@ class Masking:
             return faded, k
         first = compare("eq", positions([self.twin], q.term.device), 0)
         return (
-            if_else(first, faded, if_else(self.absorbed, _detached(q), 0)),
+            if_else(first, faded, if_else(self.absorbed, detached(q), 0)),
             if_else(first, k, _zero_with_gradient(k)),
         )
 
@@ -91,7 +91,7 @@ def zeroed(x: Indexed, live: Indexed | None) -> Indexed:
     return x if live is None else if_else(live, x, 0)
 
 
-def _detached(x: Indexed) -> Indexed:
+def detached(x: Indexed) -> Indexed:
     return detach(x) if x.term.requires_grad else x
 
 
@@ -161,7 +161,7 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     if given.is_filled and recipe.dead_rows != "kernel":
         # A filled score is gone even if its key is NaN, so a key that no row keeps is zeroed.
         others = without(given.keep.axes, whole.k.axes)
-        masking = replace(masking, live_keys=_any(given.keep, others))
+        masking = replace(masking, live_keys=anywhere(given.keep, others))
         exact_fill |= not others
     require(exact_fill or recipe.fill <= MASKING, "a filled score may still get weight")
     if mask is None:
@@ -202,7 +202,7 @@ def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
             nan = constant(math.nan, whole.q.dtype, whole.q.term.device)
             masking = replace(masking, poison=if_else(compare("eq", peak, -math.inf), nan, 0))
     if given.is_filled and _needs_live_queries(whole, exact_fill, rounds_alike):
-        masking = replace(masking, live_queries=_any(whole.keep, keys))
+        masking = replace(masking, live_queries=anywhere(whole.keep, keys))
     if is_weak:
         # Only a row with no moderate score gives its filled ones any weight.
         masking = replace(masking, mask=if_else(_dead(whole.bias, whole), mask, firm))
@@ -251,7 +251,7 @@ def _with_shares(masking: Masking, parts: Parts, peak: Indexed) -> Masking:
 
 
 def _peak(parts: Parts) -> Indexed:
-    return reduce("amax", _detached(parts.bias), among(parts.bias.axes, parts.keys))
+    return reduce("amax", detached(parts.bias), among(parts.bias.axes, parts.keys))
 
 
 def _shifted(mask: Indexed, shift: Indexed) -> Indexed:
@@ -311,7 +311,7 @@ def _greatest_score(parts: Parts, kept: Axes) -> Indexed:
     """A bound on the size of the scores, by the longest query and key, for each of `kept`."""
 
     def longest(x: Indexed) -> Indexed:
-        x = cast(_detached(x), torch.promote_types(x.dtype, torch.float32))
+        x = cast(detached(x), torch.promote_types(x.dtype, torch.float32))
         squares = total(mul(x, x), parts.depth)
         over = without(squares.axes, without(kept, parts.keys))
         return pointwise(aten.sqrt.default, reduce("amax", squares, over) if over else squares)
@@ -322,14 +322,18 @@ def _greatest_score(parts: Parts, kept: Axes) -> Indexed:
 def _dead(bias: Indexed, parts: Parts) -> Indexed:
     kept = if_else(parts.keep, bias, -math.inf) if parts.is_filled else bias
     dead = compare("lt", reduce("amax", kept, among(kept.axes, parts.keys)), -MODERATE)
-    return disjunction(dead, _any(_lifts(bias, parts), parts.keys)) if parts.may_be_lifted else dead
+    return (
+        disjunction(dead, anywhere(_lifts(bias, parts), parts.keys))
+        if parts.may_be_lifted
+        else dead
+    )
 
 
 def _dead_up_to_diagonal(past: Parts, row: Axis, key: Axis) -> Indexed:
     def nowhere(flags: Indexed) -> Indexed:
         if flags.varies_along([row]) or row.size != key.size:
             seen = compare("ge", *(positions([axis], past.q.term.device) for axis in (row, key)))
-            return negation(_any(conjunction(flags, seen), [key]))
+            return negation(anywhere(conjunction(flags, seen), [key]))
         count = rowwise("cumsum", cast(flags, torch.int64), [key])
         return compare("eq", Indexed(count.term, [row if a is key else a for a in count.axes]), 0)
 
@@ -347,7 +351,7 @@ def _blurs(mask: float, parts: Parts) -> bool:
     return mask * _kernel_step(parts) > _BLURRED
 
 
-def _any(flags: Indexed, over: Axes) -> Indexed:
+def anywhere(flags: Indexed, over: Axes) -> Indexed:
     over = among(flags.axes, over)
     return reduce("any", flags, over) if over else flags
 

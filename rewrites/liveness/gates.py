@@ -4,13 +4,13 @@ from functools import reduce as fold
 
 import torch
 
+from eqsat_fx.rewrites.attention.masks import anywhere, detached
 from eqsat_fx.rewrites.attention.partial import MASKING
 from eqsat_fx.rewrites.operators import scatter
 from eqsat_fx.rewrites.operators.constants import number
-from eqsat_fx.rewrites.operators.pointwise import arguments, compare, detach, disjunction, negation
-from eqsat_fx.rewrites.operators.reductions import reduce
+from eqsat_fx.rewrites.operators.pointwise import arguments, compare, disjunction, negation
 from eqsat_fx.rewrites.operators.scatter import Scatter
-from eqsat_fx.rewrites.terms.axes import Axes, Axis, among
+from eqsat_fx.rewrites.terms.axes import Axis
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, Structured, source
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Term
@@ -36,12 +36,7 @@ def nonzero(x: Indexed, wanted: bool = True) -> Indexed:
             return nonzero(y, wanted == (name in ("cast", "ne")))
     if x.dtype == torch.bool:
         return x if wanted else negation(x)
-    return compare("ne" if wanted else "eq", detach(x) if x.term.requires_grad else x, 0)
-
-
-def anywhere(flags: Indexed, over: Axes) -> Indexed:
-    over = among(flags.axes, over)
-    return reduce("any", flags, over) if over else flags
+    return compare("ne" if wanted else "eq", detached(x), 0)
 
 
 def _ancestors(term: Term, *, floats_only: bool = False) -> list[Term]:

@@ -10,11 +10,11 @@ from functools import reduce as fold
 
 from eqsat_fx.rewrites.analyses.ranges import Region, bounds
 from eqsat_fx.rewrites.attention.kernel_calls import free_axes
-from eqsat_fx.rewrites.attention.masks import within
+from eqsat_fx.rewrites.attention.masks import anywhere, detached, within
 from eqsat_fx.rewrites.attention.partial import MASKING, MODERATE, Parts
 from eqsat_fx.rewrites.liveness import gates
 from eqsat_fx.rewrites.liveness.masks import Masks, On, Role
-from eqsat_fx.rewrites.operators.pointwise import compare, conjunction, detach, negation
+from eqsat_fx.rewrites.operators.pointwise import compare, conjunction, negation
 from eqsat_fx.rewrites.operators.reductions import reduce
 from eqsat_fx.rewrites.terms.axes import Axis, among, without
 from eqsat_fx.rewrites.terms.indexed import Indexed
@@ -51,7 +51,7 @@ def shown_keys(parts: Parts, masks: Masks, *, by_padding: bool = False) -> On | 
     seen = fold(conjunction, padding) if any(x.spans(parts.keys) for x in padding) else seen
     if by_padding and seen.varies_along(queries):
         return None
-    seen = gates.anywhere(seen, without(seen.axes, [*batch, *parts.keys]))
+    seen = anywhere(seen, without(seen.axes, [*batch, *parts.keys]))
     return masks.on(seen, Role.DATA) if seen.spans(parts.keys) else None
 
 
@@ -62,11 +62,11 @@ def live_keys(parts: Parts, asked: Sequence[On] | None, masks: Masks) -> list[On
     if _is_firm(parts.bias):
         return [shown]
     batch, (_, queries, _) = batch_of(parts), free_axes(parts)
-    peak = reduce("amax", _fixed(parts.bias), among(parts.bias.axes, parts.keys))
+    peak = reduce("amax", detached(parts.bias), among(parts.bias.axes, parts.keys))
     spread = conjunction(compare("gt", peak, -math.inf), compare("lt", peak, -MODERATE))
 
     def whole(flags: Indexed) -> On:
-        return masks.on(gates.anywhere(flags, without(flags.axes, batch)), Role.RARE)
+        return masks.on(anywhere(flags, without(flags.axes, batch)), Role.RARE)
 
     if asked is None:
         return [shown, whole(spread)]
@@ -79,10 +79,6 @@ def live_keys(parts: Parts, asked: Sequence[On] | None, masks: Masks) -> list[On
             Indexed(shown.mask.flags, [row if a in parts.keys else a for a in shown.flags.axes])
         )
     return [shown, *kept, *(whole(conjunction(spread, flags)) for flags in others)]
-
-
-def _fixed(x: Indexed) -> Indexed:
-    return detach(x) if x.term.requires_grad else x
 
 
 def _choice(bias: Indexed) -> list[Indexed]:
@@ -98,7 +94,7 @@ def _seen(bias: Indexed) -> Indexed:
         for shown, hidden in ((first, second), (second, first)):
             if hidden.high <= MASKING < shown.low:
                 return gates.nonzero(operands[0], shown is first)
-    return negation(compare("le", _fixed(bias), MASKING))
+    return negation(compare("le", detached(bias), MASKING))
 
 
 def _conjuncts(flags: Indexed) -> list[Indexed]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.attention.masks import anywhere
 from eqsat_fx.rewrites.conditions import Refusal, where, worth
 from eqsat_fx.rewrites.liveness import gates
 from eqsat_fx.rewrites.liveness.masks import Masks, On, Role, Rows
@@ -47,7 +48,7 @@ def discard(f: Opened, masks: Masks) -> Discard | None:
     for place in sorted(floats, key=lambda i: -f.operands[i].term.facts.depth):
         x = f.operands[place]
         if x.term.facts.depth and (flags := _kept(f, place)):
-            flags = gates.anywhere(flags, without(flags.axes, x.axes))
+            flags = anywhere(flags, without(flags.axes, x.axes))
             if flags.axes and gates.depends_on_data(flags.term):
                 return Discard(place, masks.on(flags, Role.DATA, gates.chosen_share(flags.term)))
     return None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eqsat_fx.kernels.cpu import blocked_loss as kernel
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.operators.onednn import on_onednn
+from eqsat_fx.rewrites.operators.onednn import has_faster_onednn, on_onednn
 from eqsat_fx.rewrites.operators.reductions import Reduce, Rowwise
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Signature, extent, unify
@@ -134,7 +134,7 @@ class BlockedLoss(_Loss):
         wanted = [given[name] is not None and given[name].requires_grad for name in _TRAINED]
         wanted = wanted if kernel.forms_gradients(wanted, summed, hidden.dtype) else [False] * 3
         operands = (given[name] for name in (*_TRAINED, *_BY_ROW))
-        loss, *_ = kernel.blocked_loss(*operands, summed, wanted, _has_onednn(hidden))
+        loss, *_ = kernel.blocked_loss(*operands, summed, wanted, has_faster_onednn(hidden))
         if not summed and extent(members) != 1:
             loss = layout.grouped(loss, rows, [groups, members]).sum(1)
         return (loss if given["offset"] is None else loss + given["offset"]).to(self.dtype)
@@ -150,15 +150,8 @@ class BlockedLoss(_Loss):
             if not kernel.forms_gradients(wanted, term.numel == 1, term.operands[0].dtype):
                 work += _pass(loss, [False] * 3)
         # Before autograd, the matmuls that it competes with are not yet on oneDNN either.
-        is_ahead = _has_onednn(term.operands[0]) and not setting.current().differentiable
+        is_ahead = has_faster_onednn(term.operands[0]) and not setting.current().differentiable
         return on_onednn(work) if is_ahead else work
-
-
-def _has_onednn(x: Tensor | Term) -> bool:
-    known = setting.current()
-    target = known.target.on(x.device)
-    fits = known.for_inductor and x.device.type == "cpu" and x.dtype == torch.float32
-    return fits and target.has("onednn", x.dtype) and target.rates.onednn > target.rates.float32
 
 
 def _pass(loss: Likelihood, wanted: Sequence[bool]) -> Work:

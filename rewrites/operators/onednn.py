@@ -13,6 +13,13 @@ from eqsat_fx.rewrites.terms.indexed import Indexed
 from eqsat_fx.rewrites.terms.term import Facts, Term, Work
 
 
+def has_faster_onednn(x: torch.Tensor | Term) -> bool:
+    known = setting.current()
+    target = known.target.on(x.device)
+    fits = known.for_inductor and x.device.type == "cpu" and x.dtype == torch.float32
+    return fits and target.has("onednn", x.dtype) and target.rates.onednn > target.rates.float32
+
+
 def on_onednn(work: Work) -> Work:
     rates = setting.current().target.rates
     lead = rates.onednn / rates.float32

@@ -6,7 +6,6 @@ any order. attention/partial.py defines those terms.
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import egglog
@@ -362,8 +361,11 @@ def fuse_attention(attention: Term) -> Equalities:
     # torch's backward takes its weights from a rounded logsumexp, which large scores show.
     is_exacter = setting.current().accurate and attention.requires_grad
     if not (results and is_exacter and parts.recipe.dead_rows != "kernel"):
-        with suppress(*[Refusal] * bool(results)):
+        try:
             results += [call.result() for call in kernel_calls(parts)]
+        except Refusal:
+            if not results:
+                raise
     return [(attention, x.arranged(f.result)) for x in results]
 
 

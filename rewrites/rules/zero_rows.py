@@ -1,6 +1,5 @@
 """Where a forward pass must compute padded rows, their gradient is often zero all the same."""
 
-import torch
 import torch.nn.functional as F
 
 from eqsat_fx.rewrites import setting
@@ -11,6 +10,7 @@ from eqsat_fx.rewrites.liveness.analysis import Liveness
 from eqsat_fx.rewrites.liveness.masks import DEAD
 from eqsat_fx.rewrites.operators.contraction import Contract, plan
 from eqsat_fx.rewrites.operators.epilogue import Tiled
+from eqsat_fx.rewrites.operators.onednn import has_faster_onednn
 from eqsat_fx.rewrites.operators.zero_rows import SkippingZeros
 from eqsat_fx.rewrites.terms.axes import extent
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
@@ -40,12 +40,5 @@ def skip_zero_gradients(product: Term) -> Term:
     else:
         worth(extent(groups.k) in lengths, "no mask has a flag for each of its rows")
         rows = "a.T" if a.term.facts.backward else "b"
-    target = known.target.on(product.device)
-    onednn = (
-        known.for_inductor
-        and product.dtype == torch.float32
-        and target.has("onednn", torch.float32)
-    )
-    onednn &= target.rates.onednn > target.rates.float32
-    op = SkippingZeros(Tiled.signed(groups, [a, b]), 1, rows, 1 - DEAD, onednn)
+    op = SkippingZeros(Tiled.signed(groups, [a, b]), 1, rows, 1 - DEAD, has_faster_onednn(product))
     return Indexed(Term(op, [a.term, b.term]), groups.result).arranged(result)
