@@ -65,7 +65,7 @@ def _compiler(
     compilation = Compilation(module, ours)
     context = compilation.may_redraw, compilation.is_whole
     handover = Handover(_identity(compilation.options, *context), compilation.go_without)
-    head_start = HeadStart()
+    head_start = HeadStart(compilation)
 
     def stage(run: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
         if compilation.training or run == compilation.joint_stage:

@@ -46,8 +46,8 @@ class Compilation:
         )
         with internals.real_tensors():
             self.device = main_device(module.graph)
-            target = target_for(self.device, options.described, runs_here=True)
-        self.options = replace(options, target=target)
+            self.target = target_for(self.device, options.described, runs_here=True)
+        self.options = replace(options, target=self.target)
         self.training = torch.is_grad_enabled() and any(
             t.requires_grad
             for t in tensors_in([value_of(x) for x in module.graph.output_node().all_input_nodes])

@@ -1,41 +1,55 @@
-"""Lets Inductor's one-time look at the C++ compiler run while the optimizer works.
+"""Lets a process's one-time calls of the C++ compiler run while the optimizer works.
 
-Before its first CPU kernel, Inductor builds and loads a trial for each instruction set. That takes
-seconds in other processes, during which this one would be idle.
+Before its first CPU kernel, Inductor builds and loads a trial for each instruction set. That and
+our attention kernel take seconds in other processes, during which this one would be idle.
 """
 
 import contextvars
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
+import torch
 from torch import fx
 
-from eqsat_fx.fx.values import main_device
+from eqsat_fx.backend.compilation import Compilation
+from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
+from eqsat_fx.kernels.cpu.native.build import REALS, begin_building
 
 LEAST_NODES = 100
 """A smaller graph is soon optimized, and may need no C++ kernel at all."""
+_OF_ATTENTION = ("softmax", "scaled_dot_product_attention")
 
 
 class HeadStart:
     _has_probed: ClassVar[bool] = False
     """Inductor remembers what it found, for the life of the process."""
 
-    def __init__(self) -> None:
-        self._thread: ThreadPoolExecutor | None = None
+    def __init__(self, compilation: Compilation) -> None:
+        self._compilation = compilation
+        self._threads: ThreadPoolExecutor | None = None
 
     def begin(self, graph: fx.Graph) -> None:
-        if (
-            not HeadStart._has_probed
-            and len(graph.nodes) >= LEAST_NODES
-            and main_device(graph).type == "cpu"
-        ):
-            HeadStart._has_probed = True
-            self._thread = ThreadPoolExecutor(1)
-            # Inductor meets any error again, when it looks for itself.
-            self._thread.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)
+        compilation = self._compilation
+        is_worth_it = len(graph.nodes) >= LEAST_NODES and compilation.device.type == "cpu"
+        if HeadStart._has_probed or not is_worth_it:
+            return
+        HeadStart._has_probed = True
+        # In training there is time for one job after the other, which leaves us a core.
+        self._threads = ThreadPoolExecutor(1 if compilation.training else 2)
+        for dtype in _attention_dtypes(compilation.module.graph):
+            if compilation.target.has("native", dtype):
+                begin_building("attention", dtype, self._threads)
+        # Inductor meets any error again, when it looks for itself.
+        self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)
 
     def wait(self) -> None:
         """Or Inductor would repeat the work, and a fork would inherit its locks."""
-        if self._thread:
-            self._thread.shutdown()
+        if self._threads:
+            self._threads.shutdown()
+
+
+def _attention_dtypes(graph: fx.Graph) -> set[torch.dtype]:
+    """A guess. If it is wrong, the kernel is built later, or for nothing."""
+    signs = (x for x in graph.nodes if getattr(x.target, "__name__", x.target) in _OF_ATTENTION)
+    return {x.dtype for x in tensors_in([value_of(x) for x in signs])} & REALS.keys()

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from ctypes import CDLL
 from dataclasses import replace
 from typing import Any
@@ -201,18 +202,28 @@ def draws_as_eager() -> bool:
     return config.fallback_random
 
 
-def compiled_library(source: str) -> CDLL:
-    """Built for this processor with Inductor's compiler and OpenMP, or found in its cache."""
+def compiled_library(source: str, builder: Executor | None = None) -> Callable[[], CDLL]:
+    """Built for this processor with Inductor's compiler and OpenMP, or found in its cache.
+
+    A `builder` begins the work at once. The result waits for it, or does it, and loads the library.
+    """
     from torch._inductor import config
     from torch._inductor.codecache import CppCodeCache
+
+    def attempt(build: Callable[[], None]) -> None:
+        with suppress(Exception):  # or the cache would repeat the error, where it could try again
+            build()
 
     exact = {"cpp.enable_unsafe_math_opt_flag": False}
     with real_tensors(), config.patch(exact | {"cpp.enable_floating_point_contract_flag": "fast"}):
         # `-march=native` serves, so it need not wait for Inductor's probe of the compiler.
         known = inspect.signature(CppCodeCache.load_async).parameters
-        unprobed = {"needs_vec_isa": False} if "needs_vec_isa" in known else {}
+        unprobed: dict[str, Any] = {"needs_vec_isa": False} if "needs_vec_isa" in known else {}
         keyed = f"// {torch.backends.cpu.get_cpu_capability()}\n{source}"
-        return CppCodeCache.load(keyed, extra_flags=("-O2", "-g0"), **unprobed)
+        submit = (lambda build: builder.submit(attempt, build)) if builder else None
+        return CppCodeCache.load_async(
+            keyed, submit_fn=submit, extra_flags=("-O2", "-g0"), **unprobed
+        )
 
 
 def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:

@@ -1,8 +1,12 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
 
 import pytest
 import torch
+from torch._inductor.cpp_builder import CppBuilder
 
+from eqsat_fx import internals
 from eqsat_fx.backend import head_start
 from eqsat_fx.internals import inductor
 
@@ -23,3 +27,26 @@ def test_one_probe_runs_and_if_it_fails_it_leaves_no_trace(monkeypatch, least_no
         for x in (torch.randn(4, 4), torch.randn(4, 4).double()):
             torch.testing.assert_close(compiled(x), x @ x)
     assert [thread.is_alive() for thread in threads] == [False] * probes
+
+
+def test_attention_is_built_ahead_for_a_graph_that_looks_like_it(monkeypatch):
+    begun = []
+    monkeypatch.setattr(head_start, "begin_building", lambda *args: begun.append(args[:2]))
+    monkeypatch.setattr(head_start, "LEAST_NODES", 1)
+    x = torch.randn(4, 4)
+    for function, expected in ((torch.mm, []), (lambda x, y: (x @ y).softmax(-1), [x.dtype])):
+        monkeypatch.setattr(head_start.HeadStart, "_has_probed", False)
+        with torch._inductor.config.patch(fx_graph_cache=False):
+            torch.compile(function, backend="eqsat", options={"strict": True})(x, x)
+        assert begun == [("attention", dtype) for dtype in expected]
+
+
+def test_a_build_that_failed_ahead_is_tried_again(monkeypatch):
+    def interrupted(self):
+        raise OSError("the compiler was killed")
+
+    source = f'// {uuid4()}\nextern "C" int answer() {{ return 42; }}'
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as builder:
+        patch.setattr(CppBuilder, "build", interrupted)
+        internals.compiled_library(source, builder)
+    assert internals.compiled_library(source)().answer() == 42

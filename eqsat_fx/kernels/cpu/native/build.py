@@ -1,6 +1,8 @@
 """Builds a kernel's library from its sources."""
 
 import warnings
+from concurrent.futures import Executor
+from contextlib import suppress
 from ctypes import CDLL
 from functools import cache
 from importlib.resources import files
@@ -24,7 +26,12 @@ def source(name: str, dtype: torch.dtype) -> str:
 
 @cache
 def library(name: str, dtype: torch.dtype) -> CDLL:
-    return internals.compiled_library(source(name, dtype))
+    return internals.compiled_library(source(name, dtype))()
+
+
+def begin_building(name: str, dtype: torch.dtype, builder: Executor) -> None:
+    with suppress(Exception):  # `builds` meets it again, if the kernel is wanted
+        internals.compiled_library(source(name, dtype), builder)
 
 
 @cache
