@@ -21,6 +21,7 @@ from eqsat_fx.rewrites.operators.packing import Returned
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, Structured, opened
 from eqsat_fx.rewrites.terms.sizes import Size, counts_in
 from eqsat_fx.rewrites.terms.term import Term
+from eqsat_fx.walk import reached
 
 _NEAR_INPUTS = 1
 """The depth of labels that an unknown operator has shifted."""
@@ -85,9 +86,14 @@ class Liveness:
 
     @cached_property
     def mask_lengths(self) -> set[Size]:
-        """Of the flags that the forward pass takes from its inputs."""
-        flags = (x for x in self.order if x.dtype == torch.bool and x.facts.depth <= _NEAR_INPUTS)
-        found = {x.numel for x in flags if not x.facts.backward and gates.depends_on_data(x)}
+        """Of the flags that the forward pass takes from its inputs.
+
+        The backward makes some of its own, as when it tests the range of an embedding's indices.
+        """
+        results = (x for x in self.root.operands if not x.facts.backward)
+        forward = map(self.way, reached(results, lambda x: self.way(x).operands))
+        flags = (x for x in forward if x.dtype == torch.bool and x.facts.depth <= _NEAR_INPUTS)
+        found = {x.numel for x in flags if gates.depends_on_data(x)}
         return {size for size in found if not counts_in([size])}
 
     def _masks_by_data(self, term: Term) -> bool:

@@ -274,6 +274,15 @@ def test_the_backward_skips_rows_whose_gradient_is_zero():
     assert on_every_mask(function, True, given).operators["matmul_skipping_zeros"] >= 4
 
 
+def test_the_range_test_of_an_embeddings_backward_is_no_mask():
+    def function(ids, table, w):
+        return F.linear(F.embedding(ids, table), w).tanh()
+
+    rebuilt, (table, w) = Rebuilt(), (torch.randn(512, 512, requires_grad=True) for _ in "tw")
+    rebuilt(function)(torch.arange(256), table, w).sum().backward()
+    assert (rebuilt.operators["mm"], rebuilt.operators["matmul_skipping_zeros"]) == (3, 0)
+
+
 def test_a_cache_is_read_up_to_its_last_live_key():
     def step(q, k, v, position):
         return F.scaled_dot_product_attention(q, k, v, (torch.arange(2048) <= position)[None])
