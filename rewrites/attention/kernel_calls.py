@@ -74,6 +74,13 @@ class Dimensions:
     def of_operands(self) -> list[list[Axes]]:
         return [self.of_queries(self.depth), self.of_keys(self.depth), self.of_keys(self.values)]
 
+    def of_gradients(self, parts: Parts) -> list[list[Axis]]:
+        """Of q, k and v. A kernel's backward sums over no axis but those of a group."""
+        layouts = [_flat(layout) for layout in self.of_operands()]
+        pairs = zip((parts.q, parts.k, parts.v), layouts, strict=True)
+        require(all(x.spans(axes) for x, axes in pairs), "an operand is broadcast")
+        return layouts
+
 
 def _flat(dims: Sequence[Axes]) -> list[Axis]:
     return leaves([axis for axes in dims for axis in axes])
@@ -84,6 +91,10 @@ def placed(
 ) -> tuple[tuple[Shape, ...], list[Term]]:
     shapes = tuple(tuple(map(extent, dims)) for _, dims in pairs)
     return shapes, [x.arranged(_flat(dims)) for x, dims in pairs]
+
+
+def picked(results: Term, layouts: Sequence[Axes], dtype: torch.dtype) -> list[Indexed]:
+    return [Indexed(Term(Pick(i, extent(x), dtype), [results]), x) for i, x in enumerate(layouts)]
 
 
 def _centred_keys(parts: Parts) -> Indexed:
@@ -174,7 +185,7 @@ class KernelCall:
 
     def result(self) -> Indexed:
         masking, axes = self.masking, _flat(self.dims.of_queries(self.dims.values))
-        out = Indexed(Term(Pick(0, extent(axes), self.parts.q.dtype), [self.forward()]), axes)
+        (out,) = picked(self.forward(), [axes], self.parts.q.dtype)
         if masking.gradient_share and out.term.requires_grad:
             out = with_share(out, masking.gradient_share)
         if masking.recomputed:
@@ -212,12 +223,7 @@ class KernelCall:
         parts, dims, masking = self.parts, self.dims, self.masking
         require(not self.kernel, "only the CPU kernel's backward is called directly")
         require(not masking.absorbed, "a row whose scores are lost in its mask has a gradient")
-        layouts = [_flat(layout) for layout in dims.of_operands()]
-        tensors = parts.q, parts.k, parts.v
-        require(
-            all(x.spans(axes) for x, axes in zip(tensors, layouts, strict=True)),
-            "an operand is broadcast",
-        )
+        layouts = dims.of_gradients(parts)
         incoming = mul(incoming, masking.gradient_share) if masking.gradient_share else incoming
         forward = self.forward()
         operands = [
@@ -226,10 +232,7 @@ class KernelCall:
             *forward.operands,
         ]
         backward = Term(FusedAttentionBackward(forward.having(FusedAttention).op), operands)
-        dq, dk, dv = (
-            Indexed(Term(Pick(i, extent(axes), parts.q.dtype), [backward]), axes)
-            for i, axes in enumerate(layouts)
-        )
+        dq, dk, dv = picked(backward, layouts, parts.q.dtype)
         return [zeroed(dq, masking.live_queries), zeroed(self._scaled(dk), masking.live_keys), dv]
 
 
@@ -344,12 +347,18 @@ def _require_kernel(parts: Parts, values: Axes) -> None:
     require(not setting.current().has_backward or not recipe.dropout, "the backward needs the mask")
 
 
+def _interleaves_heads(v: Indexed, dims: Dimensions) -> bool:
+    """As a projection does, which has all the heads of one key side by side."""
+    stored = among(v.resolved().axes, [*dims.batch, *dims.heads, *dims.keys])
+    return not among(stored[-1:], dims.keys)
+
+
 def _copied(parts: Parts, masking: Masking, dims: Dimensions) -> tuple[float, int]:
     pairs = list(zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True))
     if masking.mask is not None:
         pairs.append((masking.mask, dims.of_mask(masking.mask, dims.keys)))
     copied = sum(x.relayout(groups).written for x, groups in pairs)
     if parts.q.term.device.type == "cpu" and is_training(parts):
-        # The kernel interleaves the heads of each gradient, which a copy would have to undo.
-        return copied, bool(dims.heads)
+        # The kernels interleave the heads of each gradient, which suits only operands that do.
+        return copied, bool(dims.heads) != _interleaves_heads(parts.v, dims)
     return copied, -(bool(dims.batch) + 2 * bool(dims.heads))

@@ -1,9 +1,9 @@
 """Attention on our own CPU kernel, which masks as eager does and so needs no corrections."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,15 +11,25 @@ from torch import Tensor
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import Region
 from eqsat_fx.rewrites.attention import cuda
-from eqsat_fx.rewrites.attention.kernel_calls import Dimensions, least_copying, placed, row_choices
+from eqsat_fx.rewrites.attention.kernel_calls import (
+    Dimensions,
+    KernelCall,
+    kernel_calls,
+    least_copying,
+    picked,
+    placed,
+    row_choices,
+)
 from eqsat_fx.rewrites.attention.masks import (
     Masking,
     is_hidden_above_diagonal,
+    is_training,
     stored,
     up_to_diagonal,
     within,
 )
 from eqsat_fx.rewrites.attention.partial import Parts, Recipe
+from eqsat_fx.rewrites.conditions import Refusal
 from eqsat_fx.rewrites.operators.dropout import Seed
 from eqsat_fx.rewrites.operators.native import has_native
 from eqsat_fx.rewrites.operators.onednn import on_onednn
@@ -30,6 +40,7 @@ from eqsat_fx.rewrites.terms.indexed import Indexed
 from eqsat_fx.rewrites.terms.sizes import Shape, hint, product
 from eqsat_fx.rewrites.terms.term import Facts, Matmul, Operator, Term, Work
 
+T = TypeVar("T")
 _OPERANDS = ("q", "k", "v", "bias", "keep", "queries", "keys", "seed")
 _CALLS = 5
 """What the operator's Python costs, in library calls."""
@@ -71,13 +82,21 @@ class NativeAttention(Operator):
         return self.derived(operands, product((*self.shapes[0][:3], self.shapes[2][3])))
 
     def run(self, *tensors: Tensor) -> Tensor:
-        given = dict(zip(self.names, map(layout.reshaped, tensors, self.shapes), strict=True))
-        recipe, ops = self.recipe, torch.ops.eqsat
+        ops = torch.ops.eqsat
         kernel = ops.trained_attention if any(x.requires_grad for x in tensors) else ops.attention
+        return kernel(*self.arguments(tensors))
+
+    def arguments(self, tensors: Sequence[Tensor]) -> list[object]:
+        given = dict(zip(self.names, map(layout.reshaped, tensors, self.shapes), strict=True))
+        recipe = self.recipe
         style = float(recipe.scale), float(recipe.cap or 0), float(recipe.dropout), self.causal
-        return kernel(*map(given.get, _OPERANDS), *style, recipe.dead_rows)
+        return [*map(given.get, _OPERANDS), *style, recipe.dead_rows]
 
     def work(self, term: Term) -> Work:
+        return self.work_on(term, is_backward=False)
+
+    def work_on(self, term: Term, *, is_backward: bool) -> Work:
+        """Of the forward `term` and of what autograd will add to it, or of its backward alone."""
         operands = dict(zip(self.names, term.operands, strict=True))
         flags = [x for name, x in zip(self.names, self.shapes) if name in ("queries", "keys")]
         (items, heads, rows, depth), _, (key_items, key_heads, keys, width), *_ = (
@@ -102,6 +121,10 @@ class NativeAttention(Operator):
             return Work(tuple(matmuls), steps, read * len(across), written, calls=calls)
 
         work = passes([depth], [width], term.nbytes)
+        if is_backward:
+            # Recomputing the weights is not charged: it stands for the memory of saving them.
+            written = sum(x.nbytes for x in term.operands[:3])
+            work = passes([width], [depth, depth, width], written)
         for x, shape in zip(term.operands, self.shapes, strict=True):
             dims = fresh(shape)
             work += Indexed(x, dims).relayout([[axis] for axis in dims])
@@ -113,6 +136,30 @@ class NativeAttention(Operator):
         rates = known.target.on(term.device).rates
         is_ahead = rates.onednn > rates.float32 and term.dtype == torch.float32
         return on_onednn(work) if is_ahead and not known.differentiable else work
+
+
+@dataclass(frozen=True)
+class NativeAttentionBackward(Operator):
+    """The gradients of q, k and v, from that of the result and the forward's operands."""
+
+    library: ClassVar[bool] = True
+    forward: NativeAttention
+
+    @property
+    def name(self) -> str:
+        return "fused_attention_backward"
+
+    def facts(self, operands: Sequence[Term]) -> Facts:
+        return self.derived(operands, 1)._replace(dtype=None)
+
+    def run(self, gradient: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        (batch, heads, rows, _), _, (*_, width), *_ = self.forward.shapes
+        gradient = layout.reshaped(gradient, (batch, rows, heads, width))
+        arguments = self.forward.arguments(tensors)
+        return tuple(torch.ops.eqsat.attention_backward(gradient, [0, 1, 2], *arguments))
+
+    def work(self, term: Term) -> Work:
+        return self.forward.work_on(Term(self.forward, term.operands[1:]), is_backward=True)
 
 
 @dataclass(frozen=True)
@@ -131,11 +178,38 @@ def serves(parts: Parts) -> bool:
     return is_apt and has_native("attention", parts.q.term)
 
 
-def native_results(parts: Parts) -> Iterator[Indexed]:
-    """One for each layout that is worth pricing."""
-    for dims in row_choices(parts) if serves(parts) else ():
-        dims = least_copying(parts, Masking(parts.bias if parts.is_biased else None), dims)
-        yield native_result(parts, dims)
+def on_offer(parts: Parts, ours: list[T], made_by: Callable[[KernelCall], T]) -> list[T]:
+    """What our kernel makes, and what torch's do. Refuses if there is nothing."""
+    # torch's backward takes its weights from a rounded logsumexp, which large scores show.
+    is_exacter = setting.current().accurate and is_training(parts)
+    if ours and is_exacter and parts.recipe.dead_rows != "kernel":
+        return ours
+    try:
+        return [*ours, *map(made_by, kernel_calls(parts))]
+    except Refusal:
+        if not ours:
+            raise
+        return ours
+
+
+def _layouts(parts: Parts) -> list[Dimensions]:
+    """Those that are worth pricing."""
+    masking = Masking(parts.bias if parts.is_biased else None)
+    return [least_copying(parts, masking, x) for x in row_choices(parts)] if serves(parts) else []
+
+
+def native_results(parts: Parts) -> list[Indexed]:
+    return [native_result(parts, dims) for dims in _layouts(parts)]
+
+
+def native_gradients(parts: Parts, incoming: Indexed) -> Iterator[list[Indexed]]:
+    """Those of q, k and v in a joint graph, for each layout."""
+    is_plain = parts.recipe.cap is None and not parts.recipe.dropout
+    for dims in _layouts(parts) if is_plain else ():
+        out, layouts = native_result(parts, dims), dims.of_gradients(parts)
+        op = NativeAttentionBackward(out.term.having(NativeAttention).op)
+        backward = Term(op, [incoming.arranged(out.axes), *out.term.operands])
+        yield picked(backward, layouts, parts.q.dtype)
 
 
 def native_result(

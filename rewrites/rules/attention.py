@@ -13,11 +13,11 @@ import torch
 
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import ABSORBING, bounds
-from eqsat_fx.rewrites.attention.kernel_calls import kernel_calls
+from eqsat_fx.rewrites.attention.kernel_calls import KernelCall, kernel_calls
 from eqsat_fx.rewrites.attention.masks import is_training, stored
-from eqsat_fx.rewrites.attention.native import native_results
+from eqsat_fx.rewrites.attention.native import native_results, on_offer
 from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Parts, Scores, Weights
-from eqsat_fx.rewrites.conditions import Refusal, where, worth
+from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
@@ -357,15 +357,7 @@ def attend(product: Term, weights: Term) -> Term:
 def fuse_attention(attention: Term) -> Equalities:
     f = opened(attention)
     parts = Parts.of(f)
-    results = list(native_results(parts))
-    # torch's backward takes its weights from a rounded logsumexp, which large scores show.
-    is_exacter = setting.current().accurate and attention.requires_grad
-    if not (results and is_exacter and parts.recipe.dead_rows != "kernel"):
-        try:
-            results += [call.result() for call in kernel_calls(parts)]
-        except Refusal:
-            if not results:
-                raise
+    results = on_offer(parts, native_results(parts), KernelCall.result)
     return [(attention, x.arranged(f.result)) for x in results]
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from eqsat_fx.rewrites.attention.kernel_calls import kernel_calls
+from eqsat_fx.rewrites.attention.native import native_gradients, on_offer
 from eqsat_fx.rewrites.attention.partial import Parts, ScoresGradient, Weights
 from eqsat_fx.rewrites.conditions import where
 from eqsat_fx.rewrites.laws.equations import rule
@@ -137,6 +137,13 @@ def _queries(parts: Parts) -> Axes:
     )
 
 
+def _gradients(parts: Parts) -> list[list[Indexed]]:
+    """Those of q, k and v, by each kernel call that is on offer."""
+    incoming = parts.rest[1]
+    ours = list(native_gradients(parts, incoming))
+    return on_offer(parts, ours, lambda call: call.gradients(incoming))
+
+
 @family.rule(
     match(product=Contract.using(partial=ScoresGradient)),
     law="dscores @ k and dscores @ q are the kernel's gradients of q and k",
@@ -152,8 +159,8 @@ def fuse_score_gradients(product: Term, partial: Term[ScoresGradient]) -> Equali
     of_q = same_set(f.coupled, parts.keys)
     _identify([parts.k if of_q else parts.q], [other], [*f.result, *f.coupled], f.operands[i].axes)
     where(of_q or same_set(f.coupled, _queries(parts)), "the product does not sum over all queries")
-    for call in kernel_calls(parts):
-        gradient = call.gradients(parts.rest[1])[0 if of_q else 1]
+    for dq, dk, _ in _gradients(parts):
+        gradient = dq if of_q else dk
         where(same_set(gradient.axes, f.result), "the gradient has other axes")
         yield product, mul(gradient, partial.op.factor / parts.recipe.scale).arranged(f.result)
 
@@ -179,7 +186,6 @@ def fuse_value_gradient(product: Term, weights: Term, partial: Term) -> Equaliti
     _identify(given, expected, [*f.result, *f.coupled], g.result)
     where(same_set(forward.keys, parts.keys), "the weights differ")
     where(same_set(f.coupled, _queries(parts)), "the product does not sum over all queries")
-    for call in kernel_calls(parts):
-        gradient = call.gradients(parts.rest[1])[2]
+    for _, _, gradient in _gradients(parts):
         where(same_set(gradient.axes, f.result), "the gradient has other axes")
         yield product, gradient.arranged(f.result)

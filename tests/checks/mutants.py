@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from eqsat_fx.rewrites.attention.native import NativeAttention
 from eqsat_fx.rewrites.operators.pointwise import arguments, cast, detach, mul, pointwise
 from eqsat_fx.rewrites.operators.reductions import rowwise
 from eqsat_fx.rewrites.rules import RULES
@@ -46,6 +47,15 @@ def with_fields(**changes):
 
 def with_recipe(**changes):
     return lambda term: with_fields(recipe=term.op.recipe._replace(**changes))(term)
+
+
+def unscaled_backward(term):
+    forward = term.op.forward
+    if isinstance(forward, NativeAttention):
+        forward = replace(forward, recipe=forward.recipe._replace(scale=1.0))
+    else:
+        forward = replace(forward, scale=1.0)
+    return with_fields(forward=forward)(term)
 
 
 def backwards(term):
@@ -228,7 +238,7 @@ MUTANTS = {
     "wrong backward kernel": Mutant(
         "fuse_score_gradients",
         "fused_attention_backward",
-        lambda term: with_fields(forward=replace(term.op.forward, scale=1.0))(term),
+        unscaled_backward,
         attention,
         floats(*QKV),
         stage="joint",

@@ -126,6 +126,35 @@ def test_large_scores_are_trained_as_exactly_as_in_eager(spread):
     assert rebuilt.operators["trained_attention"]
 
 
+def test_in_a_checkpoint_rows_that_one_large_score_rules_are_as_exact_as_in_eager():
+    def attention(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    def make():
+        k = torch.eye(64).repeat(2, 1, 1)
+        q = 3000 * k + 2993 * k.roll(1, 1) + torch.randn_like(k)
+        args = [x.requires_grad_() for x in (q, k, torch.randn_like(k))]
+        return lambda *args: checkpoint(attention, *args, use_reentrant=False), args
+
+    rebuilt = Rebuilt(cost=fusing)
+    assert excess(make, rebuilt, True) <= ALLOWED
+    assert (rebuilt.operators["attention_backward"], rebuilt.operators["bmm"]) == (1, 0)
+
+
+def test_the_heads_of_a_batch_of_one_are_trained_without_copies():
+    def function(x, w):
+        q, k, v = (y.transpose(1, 2) for y in F.linear(x, w).view(1, 200, 3, 4, 16).unbind(2))
+        return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2) @ w.T
+
+    def make():
+        return function, [leaf(1, 200, 64, dtype=F32), torch.randn(192, 64) / 20]
+
+    rebuilt = Rebuilt(cost=fusing)
+    assert not differences(make, rebuilt, True)
+    (call,) = (x for x in rebuilt.graphs[0].graph.nodes if "trained_attention" in str(x.target))
+    assert call.meta["val"].shape == (1, 200, 4, 16)
+
+
 def test_on_torchs_kernel_huge_scores_round_alike_in_both_passes():
     (function, args), wrap = large_scores(1e4)(), Optimized(cost=fusing)
     got, want = (torch.autograd.grad(f(*args).sum(), args) for f in (wrap(function), function))
