@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from bench.workloads import applications, fragments, models, published
+from bench.workloads import applications, fragments, in_use, models, published
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ GROUPS = {
     "applications": (applications.CASES, from_application),
     "published-unfused": (published.UNFUSED, from_model),
     "published-tuned": (published.TUNED, from_model),
+    "served": (in_use.SERVED, from_application),
+    "trained": (in_use.TRAINED, from_application),
 }
 GROUP_OF = {case: group for group, (cases, _) in GROUPS.items() for case in cases}
 

@@ -8,6 +8,7 @@ STYLES = {
     "eqsat": ("#0b62d6", "o"),
     "reference": ("#1a9850", "D"),
     "onnxruntime": ("#e08214", "s"),
+    "openvino": ("#b2182b", "P"),
     "inductor-passes": ("#8073ac", "^"),
     "eager": ("#888888", "x"),
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from bench.catalogue import build
-from bench.peers import use_threads
+from bench.peers import RUNTIMES, use_threads
 from bench.step import Step
 from bench.timing import seconds
 
@@ -61,8 +61,8 @@ def step_megabytes(peer, case, training, threads, sizes):
     program, step = set_up(case, training, threads, sizes)
     with peer.compiling():
         fn = peer.prepare(program)
-        # ONNX Runtime keeps what its first run allocates, and has nothing left to compile.
-        if peer.backend != "onnxruntime":
+        # A runtime keeps what its first run allocates, and has nothing left to compile.
+        if peer.backend not in RUNTIMES:
             step(fn)
     with usage() as used:
         results = step(fn)

@@ -34,6 +34,17 @@ def flops(event):
     match event.name.removeprefix("aten::"):
         case "mm" | "bmm" | "eqsat::onednn_matmul":
             return 2 * math.prod(shapes[0]) * shapes[1][-1]
+        case "eqsat::fused_matmul":
+            columns = values[4] or event.structured_input_shapes[1][0][-1]
+            return 2 * math.prod(shapes[0]) * columns * len(event.structured_input_shapes[1])
+        case "eqsat::fused_convolution":
+            window = values[4]
+            sides = zip(shapes[0][2:], (window[::2], window[1::2]))
+            made = [
+                (n + 2 * pad - gap * (taps - 1) - 1) // step + 1
+                for n, (taps, step, pad, gap) in sides
+            ]
+            return 2 * shapes[0][0] * math.prod(made) * math.prod(shapes[1])
         case "addmm" | "baddbmm":
             return 2 * math.prod(shapes[1]) * shapes[2][-1]
         case "convolution":

@@ -12,7 +12,7 @@ from bench.kernels import count_kernels
 from bench.step import Step
 from bench.timing import interleave, speedup
 
-BASELINES = ("inductor", "reference", "onnxruntime", "inductor-frozen", "eqsat")
+BASELINES = ("inductor", "reference", "onnxruntime", "openvino", "inductor-frozen", "eqsat")
 
 
 @contextlib.contextmanager

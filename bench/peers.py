@@ -2,9 +2,8 @@
 
 import copy
 import logging
-import tempfile
+import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import FunctionType
 
 import torch
@@ -18,7 +17,7 @@ FAMILIES = """
 
 @dataclass(frozen=True)
 class Peer:
-    """`backend` is a torch.compile backend, or "eager" or "onnxruntime", which bypass Dynamo."""
+    """`backend` is a torch.compile backend, or "eager" or a runtime, which bypass Dynamo."""
 
     backend: str
     options: dict = field(default_factory=dict)
@@ -26,7 +25,7 @@ class Peer:
 
     @property
     def frozen(self):
-        return self.backend == "onnxruntime" or self.options.get("freezing", False)
+        return self.backend in RUNTIMES or self.options.get("freezing", False)
 
     def applies(self, program, training):
         return not (training and self.frozen or self.runs_reference and program.reference is None)
@@ -36,8 +35,8 @@ class Peer:
         fn = program.reference if self.runs_reference else program.fn
         if self.backend == "eager":
             return fn
-        if self.backend == "onnxruntime":
-            return onnx_session(fn, program.args)
+        if self.backend in RUNTIMES:
+            return RUNTIMES[self.backend](as_onnx(fn, program.args))
         return torch.compile(
             own_frame(fn), backend=self.backend, options=self.options or None, dynamic=False
         )
@@ -71,21 +70,23 @@ class AsModule(torch.nn.Module):
         return self.fn(*args)
 
 
-def onnx_session(fn, args):
+def as_onnx(fn, args):
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    # Exporting replaces some of a model's attributes, which the other peers' guards hold.
+    module = AsModule(copy.deepcopy(fn)).eval()
+    with torch.no_grad():
+        exported = torch.onnx.export(module, tuple(a.detach() for a in args), verbose=False)
+    return exported.model_proto.SerializeToString()
+
+
+def on_onnxruntime(model):
     import onnxruntime
 
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Idle workers would otherwise spin through the next peer's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        path = Path(folder, "model.onnx")
-        examples = tuple(a.detach() for a in args)
-        # Exporting replaces some of a model's attributes, which the other peers' guards hold.
-        module = AsModule(copy.deepcopy(fn)).eval()
-        torch.onnx.export(module, examples, path, external_data=False, verbose=False)
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [i.name for i in session.get_inputs()]
 
     def run(*args):
@@ -93,6 +94,25 @@ def onnx_session(fn, args):
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run
+
+
+def on_openvino(model):
+    """Left to itself it would compute in bfloat16, and pin the thread that the peers share."""
+    sys.modules.setdefault("openvino_telemetry", None)  # or importing it reports to its makers
+    import openvino
+
+    core, threads = openvino.Core(), torch.get_num_threads()
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    settings |= {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+
+    def run(*args):
+        return torch.from_numpy(request.infer([a.detach().numpy() for a in args])[0])
+
+    return run
+
+
+RUNTIMES = {"onnxruntime": on_onnxruntime, "openvino": on_openvino}
 
 
 def eqsat(**options):
@@ -123,6 +143,7 @@ PEERS = {
     "eqsat": eqsat(),
     "reference": Peer("inductor", runs_reference=True),
     "onnxruntime": Peer("onnxruntime"),
+    "openvino": Peer("openvino"),
     "inductor-passes": Peer("inductor", OPT_IN_PASSES),
     "inductor-frozen": Peer("inductor", OPT_IN_PASSES | {"freezing": True}),
     "eqsat-frozen": eqsat(freezing=True),

@@ -15,6 +15,9 @@ from pathlib import Path
 
 import torch
 
+from bench.measure import BASELINES
+from bench.peers import RUNTIMES
+
 KEY = ("group", "mode", "threads", "case", "peer")
 PARTS = ("time", "compile", "memory")
 
@@ -83,7 +86,7 @@ def cells(row, inductor):
             shown["x reference"] = f"{over['median']:.2f}"
         if "floor_seconds" in time:
             shown["floor ms"] = f"{time['floor_seconds'] * 1e3:.2f}"
-        if row["peer"] != "onnxruntime":
+        if row["peer"] not in RUNTIMES:
             shown["fused fwd/bwd"] = f"{time['fused_forward']}/{time['fused_backward']}"
     for title, part, field in (
         ("cold s", "compile", "cold"),
@@ -122,7 +125,7 @@ def summary(rows):
     lines = []
     for (peer,), own in grouped(rows, "peer").items():
         line = {"peer": peer}
-        for baseline in ("inductor", "reference", "onnxruntime", "inductor-frozen", "eqsat"):
+        for baseline in BASELINES:
             found = {r["case"]: x["median"] for r in own if (x := ratio(r, baseline))}
             ours = peer.startswith(("eqsat", "no-"))
             if found and peer != baseline and (ours or baseline == "inductor"):

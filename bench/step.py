@@ -23,7 +23,8 @@ class Step:
 
     def __init__(self, fn, args, training):
         self.args, self.training = args, training
-        self.gradient_tolerance = TOLERANCE
+        self.tolerance = self.gradient_tolerance = TOLERANCE
+        state = torch.get_rng_state()
         with torch.set_grad_enabled(training):
             output = fn(*args)
         self.expected = [output.detach()]
@@ -31,10 +32,18 @@ class Step:
             # Fragments close over their weights, so only the autograd graph lists them all.
             nodes = autograd_nodes(output)
             self.leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+            is_random = not torch.get_rng_state().equal(state)
             self.seed = torch.randn_like(output)
             self.expected += self.gradients(output)
             if any(node.name().startswith(KINKS) for node in nodes):
                 self.gradient_tolerance = KINKED_GRADIENT_TOLERANCE
+            if is_random:
+                self.allow_for_dropout(fn)
+
+    def allow_for_dropout(self, fn):
+        """Each peer draws its own masks, so it can only be as near as eager is to itself."""
+        noise = max(map(error, self(fn), self.expected))
+        self.tolerance = self.gradient_tolerance = max(4 * noise, self.gradient_tolerance)
 
     def gradients(self, output):
         return torch.autograd.grad(output, self.leaves, self.seed, materialize_grads=True)
@@ -47,7 +56,7 @@ class Step:
     def compare(self, results):
         errors = [error(a, b) for a, b in zip(results, self.expected, strict=True)]
         output, gradient = errors[0], max(errors[1:], default=0.0)
-        matches = output <= TOLERANCE and gradient <= self.gradient_tolerance
+        matches = output <= self.tolerance and gradient <= self.gradient_tolerance
         return {"matches": matches, "output_error": output, "gradient_error": gradient}
 
 

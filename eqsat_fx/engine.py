@@ -20,7 +20,13 @@ from eqsat_fx.fx.emit import Emitter
 from eqsat_fx.fx.regions import find_regions
 from eqsat_fx.fx.symbols import counted
 from eqsat_fx.fx.tracing import Tracer
-from eqsat_fx.fx.values import drop_dtype_checks, is_outermost, main_device, value_of
+from eqsat_fx.fx.values import (
+    convolves_on_cpu,
+    drop_dtype_checks,
+    is_outermost,
+    main_device,
+    value_of,
+)
 from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
 from eqsat_fx.provenance.blocked import blocked
@@ -66,6 +72,7 @@ class Engine:
             mark_outputs(self.graph)
         with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
             self.regions = find_regions(self.graph)
+        self.channels_last = job.for_inductor and convolves_on_cpu(self.graph)
         rules = [each for rule in options.selected() for each in (rule, *rule.variants)]
         rules = [] if is_branch(self.graph) else rules
         self.egraph = EGraph(rules, differentiable=job.stage == "forward")
@@ -87,6 +94,8 @@ class Engine:
             accurate=self.options.numerics != "fast",
             portable=job.portable,
             for_inductor=job.for_inductor,
+            freezing=bool(job.frozen),
+            channels_last=self.channels_last,
             may_wait=job.may_wait,
             may_redraw=job.may_redraw,
             counts=self.counts,

@@ -39,6 +39,10 @@ class Setting:
     """The result must run with torch alone, so it may not call this package's operators."""
     for_inductor: bool = False
     """Inductor compiles the result."""
+    freezing: bool = False
+    """What depends on frozen weights alone is computed once."""
+    channels_last: bool = False
+    """Inductor is going to lay images out so, for the convolutions on a CPU that it runs."""
     may_wait: bool = True
     """The host may wait for the device, which a CUDA graph cannot record."""
     may_redraw: bool = True

@@ -5,7 +5,7 @@ from eqsat_fx.backend import replays
 from eqsat_fx.kernels.cpu import blocked_loss
 from eqsat_fx.rewrites.operators import native
 from eqsat_fx.rewrites.target import calibration, local
-from tests.targets import FAST_ONEDNN, SMALL_BLOCKS, rates_with
+from tests.targets import FAST_NATIVE, FAST_ONEDNN, SMALL_BLOCKS, rates_with
 
 # Test processes run side by side, and the programs are too small to gain from threads.
 torch.set_num_threads(1)
@@ -28,6 +28,16 @@ def plain_cpu(monkeypatch):
 @pytest.fixture
 def onednn(plain_cpu, monkeypatch):
     monkeypatch.setattr(calibration, "rates", rates_with(**FAST_ONEDNN))
+
+
+@pytest.fixture
+def own_matmul(plain_cpu, monkeypatch):
+    monkeypatch.setattr(calibration, "rates", rates_with(**FAST_NATIVE))
+
+
+@pytest.fixture
+def fast_matmuls(plain_cpu, monkeypatch):
+    monkeypatch.setattr(calibration, "rates", rates_with(**FAST_ONEDNN, **FAST_NATIVE))
 
 
 @pytest.fixture

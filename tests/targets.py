@@ -5,6 +5,7 @@ from dataclasses import replace
 from eqsat_fx.rewrites.target.description import reference
 
 FAST_ONEDNN = {"onednn": 2.1 * reference("cpu").rates.float32}
+FAST_NATIVE = dict.fromkeys(["native", "native_thin"], 2.1 * reference("cpu").rates.float32)
 SMALL_BLOCKS = {"CPU_ROWS": 5, "CPU_CLASSES": 4}
 SMALL_BLOCKS |= dict.fromkeys(["LEAST_BLOCK", "LEAST_BLOCKS", "LEAST_LOGITS"], 0)
 """Under these, a loss of any size may run in blocks, and has several."""

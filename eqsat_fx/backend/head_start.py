@@ -1,7 +1,7 @@
 """Lets a process's one-time calls of the C++ compiler run while the optimizer works.
 
 Before its first CPU kernel, Inductor builds and loads a trial for each instruction set. That and
-our attention kernel take seconds in other processes, during which this one would be idle.
+our own kernels take seconds in other processes, during which this one would be idle.
 """
 
 import contextvars
@@ -40,6 +40,8 @@ class HeadStart:
         for dtype in _attention_dtypes(compilation.module.graph):
             if compilation.target.has("native", dtype):
                 begin_building("attention", dtype, self._threads)
+        if compilation.target.rates.native and compilation.target.has("native", torch.float32):
+            begin_building("product", torch.float32, self._threads)
         # Inductor meets any error again, when it looks for itself.
         self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)
 

@@ -150,6 +150,8 @@ class _Axes:
                 self.fixed.append(count)
                 self._unify([axis], [count, part])
             return lambda length: {}
+        if call.name == "fused_convolution":
+            return self._link_window(call)
         by_size = self._alike([*inputs, *call.results])
         if call.name in ("arange", "iota"):
             self.fixed += out * (self.cautious or call.results[0].numel == 0)
@@ -174,6 +176,21 @@ class _Axes:
             name: [length(by_size[n]) if n in by_size else n for n in shape]
             for name, shape in shapes.items()
         }
+
+    def _link_window(self, call: Call) -> Callable[[Length], dict[str, Any]]:
+        """Pixels shrink only if the window keeps their number."""
+        (batch, channels, *sides), (depth, filters) = (self.dims[x] for x in call.inputs[:2])
+        self.fixed.append(taps := Axis(math.prod(call.args[4][:2])))
+        self._unify([depth], [channels, taps])
+        pixels = self.dims[call.results[0]][1]
+        if pixels.size == math.prod(side.size for side in sides):
+            self._unify([pixels], sides)
+        else:
+            self.fixed += [pixels, *sides]
+        for x in (*call.inputs[2:], *call.results):
+            for own, whole in zip(self.dims[x], (batch, pixels, filters), strict=True):
+                self._unify([own], [whole if own.size == whole.size else own])
+        return lambda length: {}
 
     def _link_pieces(self, call: Call, given: dict[str, Any]) -> Callable[[Length], dict[str, Any]]:
         """Along the axis that is cut or joined, all is measured in a common unit, which shrinks."""

@@ -9,6 +9,7 @@ CUT, TRACE, CALL = 20_000, 400_000, 30_000
 """To cut a node out, to trace a call, and to run one, whatever their sizes."""
 _DRAW, _COMPARE = 10, 30
 _PRODUCTS_A_STEP = 16
+_PRODUCTS = "mm", "bmm", "convolution", "fused_convolution", "onednn_matmul", "grouped_matmul"
 
 Shapes = Callable[[Value], Sequence[int]]
 
@@ -17,18 +18,16 @@ def factors(call: Call) -> list[Value]:
     """For a matmul or a convolution: its data, then its weights."""
     if call.name in ("addmm", "baddbmm"):
         return call.inputs[1:]
-    if call.name == "matmul_epilogue":
+    if call.name in ("matmul_epilogue", "fused_matmul"):
         return [call.args[0], *call.args[1]]
-    return (
-        call.inputs[:2]
-        if call.name in ("mm", "bmm", "convolution", "onednn_matmul", "grouped_matmul")
-        else []
-    )
+    return call.inputs[:2] if call.name in _PRODUCTS else []
 
 
 def depth(call: Call, shape: Shapes = lambda x: x.shape) -> int:
     """How many products each element of the result sums."""
     x, w, *_ = factors(call)
+    if call.name == "fused_convolution":
+        return shape(w)[0]
     return math.prod(shape(w)[1:]) if call.name == "convolution" else shape(x)[-1]
 
 

@@ -10,6 +10,7 @@ from eqsat_fx.extract.cost import CostModel
 from eqsat_fx.extract.graph import CostGraph, ENode
 from eqsat_fx.extract.solve import extract
 from eqsat_fx.rewrites.analyses.demand import MOVED, RETURNED
+from eqsat_fx.rewrites.operators.contraction import on_pixels
 from eqsat_fx.rewrites.operators.dropout import Drawn, draws
 from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.packing import Pack
@@ -112,7 +113,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
             margin = LIBRARY_MARGIN if is_new_call or reorders else MARGIN
             margin = PREFERENCE if term.op.is_preferred else margin
             total, label = (FLOOR + cost(term)) * margin, term.op.name
-            if copy := _unforeseen_copy(term):
+            for copy in _unforeseen_copies(term):
                 total += 0 if freezing and term.facts.frozen else model(copy)
         terms.append(term)
         nodes.append(ENode(term.eclass.number, tuple(x.number for x in operands), total, label))
@@ -125,8 +126,14 @@ def seconds(term: Term, model: CostModel, *, freezing: bool) -> float:
     if isinstance(term.op, Original):
         parts = term.op.priced_as(term)
     else:
-        parts = [term, *filter(None, [_unforeseen_copy(term)])]
+        parts = [term, *_unforeseen_copies(term)]
     return sum(model(part) for part in parts if not (freezing and part.facts.frozen))
+
+
+def _unforeseen_copies(term: Term) -> list[Term]:
+    """A 1x1 convolution that becomes a matmul has its channels put first, and then last again."""
+    moved = [term.operands[1], term] if on_pixels(term) else []
+    return [*(Term(Copy(), [x]) for x in moved), *filter(None, [_unforeseen_copy(term)])]
 
 
 def _unforeseen_copy(term: Term) -> Term | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from eqsat_fx import internals
 from eqsat_fx.encode.original import Original
 from eqsat_fx.encode.returned import is_marker
 from eqsat_fx.fx.effects import Effects, find_effects, has_effect, is_random
@@ -19,7 +20,7 @@ from eqsat_fx.fx.in_place import make_pure
 from eqsat_fx.fx.regions import Regions
 from eqsat_fx.fx.symbols import Symbols
 from eqsat_fx.fx.tracing import Tracer
-from eqsat_fx.fx.values import attribute, value_of
+from eqsat_fx.fx.values import attribute, is_outermost, value_of
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses import demand
 from eqsat_fx.rewrites.conditions import Refusal, require
@@ -86,6 +87,9 @@ class _Encoder:
         self.encoded = encoded
         self.egraph = egraph
         self.frozen = frozen
+        known = setting.current()
+        is_compiled = known.for_inductor and (known.differentiable or is_outermost(encoded.graph))
+        self.parameters = internals.parameters(encoded.graph) if is_compiled else set()
         self.results: dict[fx.Node, Sequence[Term | None]] = {}
         self.last_effect: list[Term] = []
 
@@ -100,6 +104,8 @@ class _Encoder:
         op = Original(
             node, self._facts(node, inputs, translated, ordered), weight=self.frozen.get(node)
         )
+        is_trained = not inputs and getattr(value_of(node), "requires_grad", False)
+        op.is_parameter = is_trained or node.op == "get_attr" or node in self.parameters
         term = Term(op, inputs + before + (self.last_effect if ordered else []))
         encoded.terms[node] = egraph.add(term, node).having(Original)
         earlier = self.last_effect

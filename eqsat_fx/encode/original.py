@@ -20,6 +20,8 @@ class Original(Operator):
     """The terms that it was translated to, which it costs as much as."""
     weight: object = None
     """The value of a frozen input."""
+    is_parameter: bool = False
+    """It belongs to the model, and not to the call."""
 
     @property
     def name(self) -> str:

@@ -48,3 +48,9 @@ def main_device(graph: fx.Graph) -> torch.device:
     """The accelerator that the graph uses, or else the CPU."""
     devices = (x.device for node in graph.nodes for x in tensors_in(value_of(node)))
     return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
+
+
+def convolves_on_cpu(graph: fx.Graph) -> bool:
+    """In two dimensions. Only a graph of ATen operators is seen to."""
+    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    return any(x.is_cpu and x.dim() == 4 for x in map(value_of, nodes))

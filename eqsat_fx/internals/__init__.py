@@ -190,6 +190,15 @@ def frozen_inputs() -> Sequence[Any]:
     return context.params_flat_unwrap_subclasses or ()
 
 
+def parameters(graph: fx.Graph) -> set[fx.Node]:
+    """The inputs of a compile's outermost graph that are a module's parameters or buffers."""
+    inputs = graph.find_nodes(op="placeholder")
+    if any("example_value" in x.meta for x in inputs):  # Dynamo's graph
+        return {x for x in inputs if "_dynamo_static_input_type" in x.meta.get("tensor_dict", ())}
+    known = getattr(TracingContext.try_get(), "fw_metadata", None)
+    return {inputs[i] for i in known.static_input_indices} if known else set()
+
+
 def records_cuda_graphs() -> bool:
     from torch._inductor import config
 

@@ -1,4 +1,4 @@
-"""Drops the stores of a Triton kernel that extraction did not choose."""
+"""Drops the stores of an epilogue that extraction did not choose."""
 
 import operator
 
@@ -6,13 +6,18 @@ import torch
 from torch import fx
 
 from eqsat_fx.fx.values import value_key, value_of
-from eqsat_fx.kernels.triton.epilogues import parse
+from eqsat_fx.kernels.epilogues import parse
 
 
 def without_idle_stores(graph: fx.Graph) -> fx.Graph:
     """Cuts each kernel's stores down to those that the graph reads, or that autograd will."""
-    target = torch.ops.eqsat_fx.matmul_epilogue.default
-    for node in graph.find_nodes(op="call_function", target=target):
+    ours = (
+        torch.ops.eqsat_fx.matmul_epilogue,
+        torch.ops.eqsat.fused_matmul,
+        torch.ops.eqsat.fused_convolution,
+    )
+    kernels = [each.default for each in ours]
+    for node in (node for node in graph.nodes if node.target in kernels):
         if len(node.args) < 4 or any(user.target is not operator.getitem for user in node.users):
             continue
         epilogue, values = parse(node.args[3]), value_of(node)

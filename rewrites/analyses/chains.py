@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from eqsat_fx.kernels.triton.epilogues import (
+from eqsat_fx.kernels.epilogues import (
     ARITY,
     FLOATS,
     PARAMETRIC,
@@ -17,6 +17,7 @@ from eqsat_fx.kernels.triton.epilogues import (
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import plan
+from eqsat_fx.rewrites.operators.native_convolution import is_on_images, unfolded
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
 from eqsat_fx.rewrites.operators.reductions import Reduce, Rowwise
 from eqsat_fx.rewrites.operators.slices import Slice
@@ -25,8 +26,6 @@ from eqsat_fx.rewrites.terms.indexed import Indexed, Structured, View, opened, s
 from eqsat_fx.rewrites.terms.term import Term
 
 MAX_STEPS = 48
-MAX_EXTRAS = 4
-"""Each extra operand is a tile that competes with the accumulators for registers."""
 
 
 def readers_of(terms: Iterable[Term]) -> dict[Term, list[Term]]:
@@ -38,15 +37,20 @@ def readers_of(terms: Iterable[Term]) -> dict[Term, list[Term]]:
 
 
 class Chain:
-    """One contraction, or two that differ in one operand, and the values that follow from them."""
+    """A convolution, a contraction or two that differ in one operand, and what follows."""
 
     def __init__(self, products: Sequence[Term], readers: dict[Term, list[Term]]) -> None:
         first, last = products[0], products[-1]
-        shared = int(not first.operands[0].equals(last.operands[0]))
-        _, operands, result, over = opened(first)
-        self.x, w = operands[shared], operands[1 - shared]
-        self.weights = [Indexed(product.operands[1 - shared], w.axes) for product in products]
-        self.plan = plan(self.x.axes, w.axes, over)
+        self.unfolded = unfolded(first) if is_on_images(first) else None
+        if self.unfolded:
+            self.x, w, self.plan, result, *_ = self.unfolded
+            self.weights = [w]
+        else:
+            shared = int(not first.operands[0].equals(last.operands[0]))
+            _, operands, axes, over = opened(first)
+            self.x, w = operands[shared], operands[1 - shared]
+            self.weights = [Indexed(product.operands[1 - shared], w.axes) for product in products]
+            self.plan, result = plan(self.x.axes, w.axes, over), leaves(axes)
         self.products, self.readers = products, readers
         self.values = {f"p{i}": Indexed(p.eclass, result) for i, p in enumerate(products)}
         self.names = {x.term: name for name, x in self.values.items()}
@@ -159,7 +163,6 @@ class Chain:
         for name in filter(self.steps.__contains__, kept):
             (function, given), names[name] = self.steps[name], f"t{len(steps)}"
             steps[names[name]] = Step(function, self.values[name].dtype, tuple(map(spelled, given)))
-        require(len(extras) <= MAX_EXTRAS, "there are too many extra operands")
         epilogue = Epilogue(steps, tuple(names[name] for name in results))
         # A loop recomputes any other value from these for less than it costs to store and load.
         storable = {

@@ -82,9 +82,10 @@ def holds_masking_number(term: Term) -> bool:
 
 
 def is_given(term: Term) -> bool:
-    """True for an input of the graph that needs no gradient."""
+    """True for an input of the graph that is no weight, and so may be a mask."""
     x = source(term)
-    return x.op.name == "original" and not (x.operands or x.requires_grad or x.facts.frozen)
+    is_weight = x.requires_grad or x.facts.frozen or getattr(x.op, "is_parameter", False)
+    return x.op.name == "original" and not (x.operands or is_weight)
 
 
 def support(gate: Indexed, *, may_be_given: bool) -> Indexed | None:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.pointwise import Bias, add, mul, rounds_early
@@ -82,6 +83,25 @@ class Contract(Labelled):
                 read = term.nbytes + other.term.nbytes
                 work += Work((shape,), read=read, written=x.term.nbytes, calls=1)
         return work + a.relayout([batch, m, k], (1, 2)) + b.relayout([batch, k, n], (1, 2))
+
+
+def on_pixels(product: Term) -> tuple[Indexed, Indexed, Plan, list[Axis]] | None:
+    """The images, filters, plan and result's axes, if this is a 1x1 convolution.
+
+    Inductor keeps their channels last, which a matmul in the order of the terms would undo. In the
+    plan the batch is of images, the rows are pixels and the columns filters.
+    """
+    if not (setting.current().channels_last and isinstance(product.op, Contract)):
+        return None
+    _, (w, x), result, over = opened(product)
+    channels, filters = among(x.axes, over), without(w.axes, over)
+    start = x.axes.index(channels[0]) if channels else 0
+    images, pixels = x.axes[:start], x.axes[start + len(channels) :]
+    is_weight = w.term.facts.depth == 0 < x.term.facts.depth
+    fits = w.axes == [*filters, *channels] and x.axes == [*images, *channels, *pixels]
+    if is_weight and fits and pixels and filters and not among(filters, x.axes):
+        return x, w, Plan(images, pixels, filters, channels), leaves(result)
+    return None
 
 
 def _matrices(x: torch.Tensor, axes: Axes, lead: Sequence[Axes], rows: Axes, columns: Axes) -> Any:

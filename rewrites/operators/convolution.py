@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.contraction import contract
+from eqsat_fx.rewrites.operators.onednn import has_faster_onednn, on_onednn
 from eqsat_fx.rewrites.operators.pointwise import add, mul, pointwise, rounds_early
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axis, among, extent, fresh, without
@@ -17,6 +19,8 @@ from eqsat_fx.rewrites.terms.term import Matmul, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
+_REORDERING = 60
+"""In additions, for each weight that oneDNN must put into its own layout."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,10 @@ class Convolve(Labelled):
         filters = hint(extent(among(result, w.axes)))
         shape = Matmul(1, hint(term.numel) // filters, filters, hint(product(self.kernel)))
         once = Work((shape,), read=x.term.nbytes + w.term.nbytes, written=term.nbytes, calls=4)
+        if setting.current().channels_last and term.device.type == "cpu":
+            once = on_onednn(once) if has_faster_onednn(term) else once
+            is_packed = setting.current().freezing and w.term.facts.frozen
+            once += Work(operations=0 if is_packed else _REORDERING * hint(w.term.numel))
         return sum([once] * (x.term.requires_grad + w.term.requires_grad), once)
 
 

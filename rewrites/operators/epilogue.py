@@ -1,17 +1,17 @@
 """Contractions that also do the elementwise work after them: `addmm`, and our Triton kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 
-from eqsat_fx.kernels.triton.epilogues import Epilogue, Problem, parse
+from eqsat_fx.kernels.epilogues import Epilogue, Problem, parse
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.operators.constants import Pick
 from eqsat_fx.rewrites.operators.contraction import Contract, Plan
 from eqsat_fx.rewrites.terms import layout
-from eqsat_fx.rewrites.terms.axes import Signature, extent, leaves
+from eqsat_fx.rewrites.terms.axes import Axis, Signature, extent, leaves
 from eqsat_fx.rewrites.terms.indexed import Indexed
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
@@ -32,7 +32,7 @@ class Accumulator(Operator):
 
     runnable: ClassVar[bool] = False
     library: ClassVar[bool] = True
-    product: Contract
+    product: Operator
 
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.product.facts(operands)
@@ -123,6 +123,11 @@ class MatmulEpilogue(Tiled):
     def name(self) -> str:
         return "matmul_epilogue"
 
+    @staticmethod
+    def ordered(plan: Plan) -> list[Axis]:
+        """The axes of each result."""
+        return plan.result
+
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.derived(operands, 1)._replace(dtype=None)
 
@@ -184,15 +189,16 @@ def matmul_epilogue(
     products: int,
     epilogue: Epilogue,
     storable: Sequence[str],
+    kind: Callable[..., MatmulEpilogue] = MatmulEpilogue,
 ) -> tuple[Term[MatmulEpilogue], dict[str, Indexed]]:
     """The kernel, and a term for each of its values that is `storable`."""
     trains = any(x.term.requires_grad for x in operands)
     results = epilogue.storing(*epilogue.stores, *epilogue.checkpoints * trains).stores
     whole = epilogue.storing(*storable, *results)
-    op = MatmulEpilogue(Tiled.signed(plan, operands), products, str(whole), results)
+    op = kind(Tiled.signed(plan, operands), products, str(whole), results)
     kernel, values = Term(op, [x.term for x in operands]), {}
     for i, name in enumerate(storable):
         dtype = epilogue.dtype_of(name, operands[0].dtype)
         store = Store(i, op.signature.numel, dtype, name not in results)
-        values[name] = Indexed(Term(store, [kernel]), plan.result)
+        values[name] = Indexed(Term(store, [kernel]), op.ordered(plan))
     return kernel, values

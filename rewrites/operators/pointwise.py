@@ -99,7 +99,7 @@ class Pointwise(Labelled):
     def work(self, term: Term) -> Work:
         if self.name == "detach":
             return Work()
-        steps = _SLOW.get(self.name, 1) + _UNPACK * unpacks_mask(term)
+        steps = steps_of(self.name) + _UNPACK * unpacks_mask(term)
         for i in transposed_reads(term):
             steps += _TRANSPOSE + _CACHE_MISS * is_gathered(term.operands[i])
         steps += sum(slow_steps(x) for x in map(source, term.operands) if x.numel != term.numel)
@@ -166,6 +166,10 @@ def slow_steps(term: Term) -> int:
     names = [x.op.name for x in inlined(term)]
     is_stored = "exp" in names or "sigmoid" in names
     return 0 if is_stored else sum(_SLOW[name] for name in names if _SLOW.get(name, 0) >= 20)
+
+
+def steps_of(name: str) -> int:
+    return _SLOW.get(name.removesuffix("_tanh"), 1)
 
 
 def unpacks_mask(term: Term) -> bool:

@@ -1,14 +1,16 @@
 """Epilogues: a matmul does the elementwise work after it, and still stores what else is read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import combinations
 from typing import Any
 
 import egglog
 import torch.nn.functional as F
 
+from eqsat_fx.kernels.epilogues import Epilogue, parse
 from eqsat_fx.kernels.triton import autotune
 from eqsat_fx.rewrites.analyses.chains import Chain, readers_of
 from eqsat_fx.rewrites.attention.partial import Scores
@@ -17,13 +19,16 @@ from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, Match
 from eqsat_fx.rewrites.operators.constants import number
-from eqsat_fx.rewrites.operators.contraction import Contract, plan
+from eqsat_fx.rewrites.operators.contraction import Contract, on_pixels, plan
+from eqsat_fx.rewrites.operators.convolution import Convolve
 from eqsat_fx.rewrites.operators.epilogue import (
     Accumulator,
     add_matmul,
     has_kernel,
     matmul_epilogue,
 )
+from eqsat_fx.rewrites.operators.native_convolution import NativeConvolution, is_on_images
+from eqsat_fx.rewrites.operators.native_matmul import NativeMatmul, has_native_matmul, native_matmul
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
 from eqsat_fx.rewrites.terms.axes import among, leaves
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
@@ -33,11 +38,15 @@ from eqsat_fx.rewrites.terms.term import Term
 family = Family("epilogue", phase="kernels", loses=Loss.NONE)
 in_chain = egglog.relation("in_chain", EClass, egg_fn="in_chain")
 near_chain = egglog.relation("near_chain", EClass, egg_fn="near_chain")
+PRODUCT = named("Contract", "Convolve")
+MAX_EXTRAS = 4
+"""In Triton, each extra operand is a tile that competes with the accumulators for registers."""
 GATED = Example(lambda x, a, b: F.silu(x @ a) * (x @ b), (5, 3), (3, 4), (3, 4), device="cuda")
 
 
 def _bias_beside(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Any]:
     worth(not has_kernel(product), "the whole epilogue is weighed instead")
+    worth(not on_pixels(product), "it would put the channels of images first")
     parts = getattr(addition.eclass.op, "parts", ())
     worth(not any(part.op.library for part in parts), "the program makes this call itself")
     return summands(addition, summand, product)
@@ -87,16 +96,53 @@ def scale_in_matmul(addition: Term, scaling: Term, product: Term) -> Term:
     return _with_bias(y, product, bias, float(scale)).arranged(result)
 
 
+def _on_cpu(
+    chain: Chain, epilogue: Epilogue, extras: Sequence[Indexed], names: Sequence[str]
+) -> dict[str, Indexed]:
+    kind: Callable[..., NativeMatmul] = NativeMatmul
+    if chain.unfolded:
+        kind = partial(NativeConvolution, image=chain.unfolded.image, window=chain.unfolded.window)
+    operands = [chain.x, *chain.weights, *extras]
+    return native_matmul(chain.plan, operands, len(chain.products), epilogue, names, kind)
+
+
+def _on_triton(
+    chain: Chain, epilogue: Epilogue, extras: Sequence[Indexed], names: Sequence[str]
+) -> dict[str, Indexed]:
+    where(len(extras) <= MAX_EXTRAS, "there are too many extra operands")
+    operands = [chain.x, *chain.weights, *extras]
+    kernel, stored = matmul_epilogue(chain.plan, operands, len(chain.products), epilogue, names)
+    if autotune.pays(kernel.op.problem(kernel)):
+        return stored
+    # Only a bias has a library form, so this is no matter of profit alone.
+    where(epilogue.is_bias and extras[0].dtype == chain.x.dtype, "the library is faster")
+    return {"t0": add_matmul(chain.plan, *operands)}  # type: ignore[arg-type]
+
+
 @family.rule(
-    match(reader=Pointwise.using(product=Contract)),
-    law="x @ w = accumulator(x, w), where a Triton kernel can run",
+    match(product=PRODUCT),
+    law="x @ w = matmul(x, w), our own on a CPU, and likewise a convolution",
+    example=Example(lambda x, w: x @ w, (300, 128), (128, 200)),
+    prominence=-1,
+)
+def own_matmul(product: Term) -> Term:
+    chain = Chain([product], {})
+    where(has_native_matmul(product, chain.plan), "it cannot run here, or the product is small")
+    return _on_cpu(chain, parse("-> p0"), [], ["p0"])["p0"].arranged(chain.values["p0"].axes)
+
+
+@family.rule(
+    match(reader=Pointwise.using(product=PRODUCT)),
+    law="x @ w = accumulator(x, w), where a kernel of ours can run",
     example=GATED,
 )
-def start_epilogue(reader: Term, product: Term[Contract]) -> Equalities:
-    where(has_kernel(product), "no kernel of ours can run here")
-    _, (x, w), _, over = opened(product)
-    groups = plan(x.axes, w.axes, over)
-    where(groups.m and groups.n, "an operand is a vector")
+def start_epilogue(reader: Term, product: Term) -> Equalities:
+    chain = Chain([product], {})
+    if has_kernel(product):
+        where(chain.plan.m and chain.plan.n, "an operand is a vector")
+        where(not chain.unfolded, "Triton's kernel takes no images")
+    else:
+        where(has_native_matmul(product, chain.plan), "no kernel of ours can run here")
     yield product, Term(Accumulator(product.op), product.operands)
 
 
@@ -115,12 +161,8 @@ def _fused(chain: Chain) -> Equalities:
     epilogue, extras, storable = chain.epilogue()
     count = len(chain.products)
     where(sum(x.startswith("p") for x in epilogue.operands) == count, "a product is not read")
-    operands = [chain.x, *chain.weights, *extras]
-    kernel, stored = matmul_epilogue(chain.plan, operands, count, epilogue, list(storable))
-    if not autotune.pays(kernel.op.problem(kernel)):
-        # Only a bias has a library form, so this is no matter of profit alone.
-        where(epilogue.is_bias and extras[0].dtype == chain.x.dtype, "the library is faster")
-        stored = {"t0": add_matmul(chain.plan, *operands)}  # type: ignore[arg-type]
+    fuse = _on_triton if has_kernel(chain.products[0]) else _on_cpu
+    stored = fuse(chain, epilogue, extras, list(storable))
     return [(storable[name].term, x.arranged(storable[name].axes)) for name, x in stored.items()]
 
 
@@ -162,9 +204,8 @@ def fuse_epilogue(matches: Sequence[Match]) -> Equalities:
     readers = readers_of(terms)
     started = {x.eclass for x in terms if isinstance(x.op, Accumulator)}
     started -= {x.eclass for x in terms if isinstance(x.op, Scores)}
-    contractions = [x for x in terms if isinstance(x.op, Contract) and x.eclass in started]
-    alone = contractions
-    for chain in _gated_pairs(contractions, readers):
+    alone = [x for x in terms if isinstance(x.op, Contract | Convolve) and x.eclass in started]
+    for chain in _gated_pairs([x for x in alone if not is_on_images(x)], readers):
         with suppress(Refusal):
             yield from _fused(chain)
             alone = [product for product in alone if product not in chain.products]

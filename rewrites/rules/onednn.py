@@ -10,7 +10,7 @@ from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.constants import Pick
-from eqsat_fx.rewrites.operators.contraction import Contract, Plan, plan
+from eqsat_fx.rewrites.operators.contraction import Contract, Plan, on_pixels, plan
 from eqsat_fx.rewrites.operators.onednn import onednn_product
 from eqsat_fx.rewrites.rules.epilogue import summands
 from eqsat_fx.rewrites.terms.axes import Axes, leaves
@@ -27,6 +27,7 @@ def _require_onednn(term: Term) -> None:
     where(known.for_inductor and not known.portable, "the result may run on another machine")
     where(not known.differentiable, "the operator has no gradient")
     where(term.device.type == "cpu" and term.dtype == torch.float32, "not float32 on a CPU")
+    worth(not on_pixels(term), "it would put the channels of images first")
     target = known.target.on(term.device)
     where(target.has("onednn", term.dtype), "the target has no oneDNN")
     worth(target.rates.onednn > target.rates.float32, "torch's own matmul is as fast")

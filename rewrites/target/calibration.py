@@ -3,20 +3,22 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from functools import cache
 
 import torch
 
 from eqsat_fx.internals import onednn_linear
-from eqsat_fx.rewrites.target.description import Rates, Target, reference
+from eqsat_fx.kernels.cpu.native import build
+from eqsat_fx.rewrites.target.description import THIN_ROWS, Rates, Target, reference
 from eqsat_fx.rewrites.target.stopwatch import Blank, Kernel, conditions
 from eqsat_fx.timings import Timings, cache_folder
 
 aten = torch.ops.aten
-STEP, LEAD_STEP = 2, math.sqrt(2)
+STEP, LEAD_STEP, FINE_STEP = 2, math.sqrt(2), 2 ** (1 / 8)
 """Rates are rounded to the reference's times a power of the first, so that noise seldom moves one.
-oneDNN's lead over torch's matmul is rounded to a power of the second."""
+oneDNN's lead over torch's matmul is rounded to a power of the second, and that of our own over the
+better of the two to a power of the third."""
 PASSES = 2
 """The best counts. They lie apart in time, so a short burst of other work spoils only one."""
 _LONG_ENOUGH = 1e-3
@@ -24,7 +26,9 @@ _LONG_ENOUGH = 1e-3
 _SIGMOID = 26
 """In additions, as the cost model has it."""
 _LINEAR_LAYERS = (256, 768, 768), (512, 1536, 384)
-"""Rows, columns and depth. oneDNN must win on both."""
+"""Rows, columns and depth. A lead must hold on both."""
+_THIN_LAYER = THIN_ROWS, 3072, 768
+_NATIVE = "native", "native_thin"
 
 
 def rates(target: Target, device: torch.device) -> Rates:
@@ -35,22 +39,32 @@ def rates(target: Target, device: torch.device) -> Rates:
 def _stored(target: Target, device: torch.device, under: str) -> Rates:
     """The first rates that any process has stored, so that all choose alike."""
     timings = Timings(cache_folder())
-    keys = {x.name: f"{x.name} of {target.name}, {under}" for x in fields(Rates)}
+    names = [x for x in asdict(target.rates) if x not in _NATIVE or "native" in target.kernels]
+    keys = {name: f"rate {name} of {target.name}, {under}" for name in names}
     known = {name: rate for name, key in keys.items() if (rate := timings.get(key))}
     if len(known) < len(keys):
-        # A new thread is free of the caller's modes, fake tensors and autocast.
-        with ThreadPoolExecutor(1) as thread:
-            found = thread.submit(calibrate, target, device).result()
-        known = {name: timings.add(keys[name], rate) for name, rate in asdict(found).items()}
+        found = asdict(calibrate(target, device))
+        known = {x: timings.add(key, found[x] or found["float32"]) for x, key in keys.items()}
     return Rates(**known)
 
 
 def calibrate(target: Target, device: torch.device) -> Rates:
-    usual, passes = reference(device.type).rates, [_measured(target, device) for _ in range(PASSES)]
-    best = {name: max(found[name] for found in passes) for name in passes[0]}
-    leads = [best.pop(f"onednn {x}", 1) / best.pop(f"torch {x}", 1) for x in _LINEAR_LAYERS]
-    rounded = {name: _rounded(rate, getattr(usual, name), STEP) for name, rate in best.items()}
-    rounded["onednn"] = rounded["float32"] * _rounded(min(leads), 1, LEAD_STEP)
+    usual, best = reference(device.type).rates, _best(target, device)
+    rounded = {x: _rounded(best[x], rate, STEP) for x, rate in asdict(usual).items() if x in best}
+    matmul = rounded["float32"]
+
+    def lead(kernel: str, over: tuple[str, ...], layers: tuple[tuple[int, ...], ...]) -> float:
+        rivals = [max(best.get(f"{name} {x}", 0) for name in over) for x in layers]
+        return min(best[f"{kernel} {x}"] / rival for x, rival in zip(layers, rivals, strict=True))
+
+    has = {name.split()[0] for name in best}
+    ahead = lead("onednn", ("torch",), _LINEAR_LAYERS) if "onednn" in has else 1
+    rounded["onednn"] = matmul * _rounded(ahead, 1, LEAD_STEP)
+    if "native" in has:
+        over = ("torch", "onednn") if rounded["onednn"] > matmul else ("torch",)
+        for name, layers in zip(_NATIVE, (_LINEAR_LAYERS, (_THIN_LAYER,)), strict=True):
+            ours = _rounded(lead("native", over, layers), 1, FINE_STEP)
+            rounded[name] = max(matmul, rounded["onednn"]) * ours
     return Rates(**asdict(usual) | rounded)
 
 
@@ -58,35 +72,73 @@ def _rounded(rate: float, usual: float, step: float) -> float:
     return float(f"{usual * step ** round(math.log(rate / usual, step)):.4g}")
 
 
-def _measured(target: Target, device: torch.device) -> dict[str, float]:
-    def blank(*shape: int, dtype: torch.dtype = torch.float32) -> Blank:
-        return Blank.like(torch.empty(shape, dtype=dtype, device="meta"))._replace(device=device)
+def _best(target: Target, device: torch.device) -> dict[str, float]:
+    """Times a CPU's arithmetic on one thread. On a busy machine several would wait for each other
+    a thousand times as long as a kernel takes."""
+    threads = torch.get_num_threads()
+    # New threads are free of the caller's modes, fake tensors and autocast.
+    with ThreadPoolExecutor(1) as alone, ThreadPoolExecutor(1) as team:
+        if "native" in target.kernels:
+            build.begin_building("product", torch.float32, team)
+        if device.type == "cpu" and threads > 1:
+            alone.submit(torch.get_num_threads).result()  # or its first kernel would reset that
+            alone.submit(torch.set_num_threads, 1).result()
+            torch.set_num_threads(threads)  # for threads that start later
+        passes = [alone.submit(_arithmetic, target, device).result() for _ in range(PASSES)]
+        passes += [alone.submit(_layers, target, device).result() for _ in range(PASSES)]
+        passes = [{name: rate * target.threads for name, rate in x.items()} for x in passes]
+        passes += [each.submit(_memory, device).result() for each in (alone, team)]
+    return {name: max(x.get(name, 0) for x in passes) for found in passes for name in found}
 
-    def seconds(operator: Callable[..., object], *args: object) -> float:
-        return Kernel(operator, args).seconds(device, samples=2)
 
+def _blank(device: torch.device, *shape: int, dtype: torch.dtype = torch.float32) -> Blank:
+    return Blank.like(torch.empty(shape, dtype=dtype, device="meta"))._replace(device=device)
+
+
+def _seconds(operator: Callable[..., object], x: Blank, *args: object) -> float:
+    return Kernel(operator, (x, *args)).seconds(x.device, samples=2)
+
+
+def _arithmetic(target: Target, device: torch.device) -> dict[str, float]:
     def matmul(dtype: torch.dtype) -> float:
         """Without instructions for a dtype, torch takes a hundred times as long."""
         n = 64
-        while (taken := seconds(aten.mm.default, *[blank(n, n, dtype=dtype)] * 2)) < _LONG_ENOUGH:
+        while True:
+            square = _blank(device, n, n, dtype=dtype)
+            if (taken := _seconds(aten.mm.default, square, square)) >= _LONG_ENOUGH:
+                return 2 * n**3 / taken
             n *= 2
-        return 2 * n**3 / taken
 
-    found = {name: matmul(getattr(torch, name)) for name in ("float64", "float32")}
-    found |= {name: matmul(getattr(torch, name)) for name in ("float16", "bfloat16")}
-    small = blank(target.threads << 17 if device.type == "cpu" else 1 << 22)
-    large = blank(1 << (24 if device.type == "cpu" else 26))
-    in_memory = seconds(aten.add_.Tensor, large, 1)
-    found["memory"] = 8 * large.shape[0] / in_memory
-    if device.type != "cpu":  # its smaller kernels take less time than their launch
-        return found
-    found["cache"] = 8 * small.shape[0] / seconds(aten.relu_.default, small)
-    lanes = target.vector_bytes / 4
-    found["vectors"] = _SIGMOID * small.shape[0] / lanes / seconds(aten.sigmoid_.default, small)
-    faults = seconds(aten.add.Tensor, large, 1) - in_memory
-    found["fresh_memory"] = 4 * large.shape[0] / max(faults, in_memory / 16)
-    for m, n, k in _LINEAR_LAYERS if torch.backends.mkldnn.is_available() else ():
-        x, w = blank(m * target.threads, k), blank(n, k)
-        found[f"torch {m, n, k}"] = 1 / seconds(aten.linear.default, x, w)
-        found[f"onednn {m, n, k}"] = 1 / seconds(onednn_linear, x, w, None)
+    found = {x: matmul(getattr(torch, x)) for x in ("float64", "float32", "float16", "bfloat16")}
+    if device.type == "cpu":  # elsewhere these take less time than their launch
+        small, lanes = _blank(device, 1 << 17), target.vector_bytes / 4
+        found["cache"] = 8 * small.shape[0] / _seconds(aten.relu_.default, small)
+        sigmoids = small.shape[0] / lanes / _seconds(aten.sigmoid_.default, small)
+        found["vectors"] = _SIGMOID * sigmoids
     return found
+
+
+def _memory(device: torch.device) -> dict[str, float]:
+    large = _blank(device, 1 << (24 if device.type == "cpu" else 26))
+    in_memory = _seconds(aten.add_.Tensor, large, 1)
+    found = {"memory": 8 * large.shape[0] / in_memory}
+    if device.type == "cpu":
+        faults = _seconds(aten.add.Tensor, large, 1) - in_memory
+        found["fresh_memory"] = 4 * large.shape[0] / max(faults, in_memory / 16)
+    return found
+
+
+def _layers(target: Target, device: torch.device) -> dict[str, float]:
+    """Calls a second of each kernel for a linear layer."""
+    if device.type != "cpu":
+        return {}
+    kernels: dict[str, Callable[..., object]] = {"torch": aten.linear.default}
+    if torch.backends.mkldnn.is_available():
+        kernels["onednn"] = lambda x, w: onednn_linear(x, w, None)
+    if "native" in target.kernels and build.failure("product", torch.float32) is None:
+        kernels["native"] = lambda x, w: torch.ops.eqsat.fused_matmul(x, [w.T], [], "-> p0")
+    return {
+        f"{name} {m, n, k}": 1 / _seconds(kernel, _blank(device, m, k), _blank(device, n, k))
+        for m, n, k in (*_LINEAR_LAYERS, _THIN_LAYER)
+        for name, kernel in kernels.items()
+    }

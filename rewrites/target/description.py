@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 VERSION = 1
+THIN_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,15 @@ class Rates:
     memory: float
     fresh_memory: float
     """Bytes a second: from cache, from memory, and of pages that the system has yet to map."""
+    native: float | None = None
+    native_thin: float | None = None
+    """The faster of `float32` and `onednn`, times the lead of our own matmul over that one: on many
+    rows, and on `THIN_ROWS`. Without them ours is not offered."""
 
     def __post_init__(self) -> None:
         for name, rate in vars(self).items():
+            if rate is None and name.startswith("native"):
+                continue
             if type(rate) not in (int, float) or not 0 < rate < math.inf:
                 raise ValueError(f"the rate {name} must be a positive number, not {rate!r}")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.backends import cuda
 
-from eqsat_fx.kernels.triton.epilogues import FLOATS
+from eqsat_fx.kernels.epilogues import FLOATS
 from eqsat_fx.kernels.triton.launch import can_run as _triton_runs
 from eqsat_fx.rewrites.target import calibration
 from eqsat_fx.rewrites.target.description import Target, dtype_name, reference

@@ -5,8 +5,8 @@ from itertools import combinations
 import torch
 import torch.nn.functional as F
 
+from eqsat_fx.kernels.epilogues import parse
 from eqsat_fx.kernels.triton import launch
-from eqsat_fx.kernels.triton.epilogues import parse
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() and not launch.interpreting() else "cpu")
 OPERATOR = torch.ops.eqsat_fx.matmul_epilogue.default

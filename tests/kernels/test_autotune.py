@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 from bench.gpu_sections import kernel_row
 from eqsat_fx.kernels import KernelWarning
+from eqsat_fx.kernels.epilogues import Problem
 from eqsat_fx.kernels.triton import autotune, functions, launch, source, trial
-from eqsat_fx.kernels.triton.epilogues import Problem
 from tests.kernels.calls import gelu_of_sum, needs_kernels, rand
 from tests.kernels.programs import DEVICE, OPERATOR, PROGRAMS, case, kernels
 from tests.oracle import differences

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from eqsat_fx.kernels.epilogues import parse
 from eqsat_fx.kernels.triton import launch
-from eqsat_fx.kernels.triton.epilogues import parse
 from eqsat_fx.kernels.triton.reference import Call
 from tests.kernels.calls import MEANINGS, gated, gelu_of_sum
 

@@ -35,18 +35,19 @@ def test_attention_equals_float64_on_odd_sizes_strides_and_masks(dtype):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the sanitizer is preloaded as on Linux")
 @pytest.mark.parametrize("vector_bytes", [16, 64])
-def test_other_vector_widths_are_right_and_stay_inside_their_buffers(vector_bytes, tmp_path):
-    library = tmp_path / "attention.so"
+@pytest.mark.parametrize(("name", "cases"), [("attention", "native"), ("product", "product")])
+def test_other_vector_widths_are_right_and_stay_in_bounds(name, cases, vector_bytes, tmp_path):
+    library = tmp_path / "kernel.so"
     flags = "-std=c++17", "-shared", "-fPIC", "-w", "-fsanitize=address", "-xc++", "-"
     command = "g++", f"-DVECTOR_BYTES={vector_bytes}", "-o", library, *flags
-    subprocess.run(command, input=build.source("attention", torch.float32), text=True, check=True)
+    subprocess.run(command, input=build.source(name, torch.float32), text=True, check=True)
     runtimes = (
-        subprocess.check_output(["g++", f"-print-file-name={name}.so"], text=True).strip()
-        for name in ("libasan", "libstdc++")
+        subprocess.check_output(["g++", f"-print-file-name={runtime}.so"], text=True).strip()
+        for runtime in ("libasan", "libstdc++")
     )
     sanitized = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     run = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.native_cases", library],
+        [sys.executable, "-m", f"tests.kernels.{cases}_cases", library],
         cwd=Path(__file__).parents[2],
         env=os.environ | sanitized,
         capture_output=True,

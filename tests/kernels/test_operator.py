@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eqsat_fx.kernels.triton.epilogues import ARITY, parse
+from eqsat_fx.kernels.epilogues import ARITY, parse
 from eqsat_fx.kernels.triton.functions import FUNCTIONS
 from tests.kernels.calls import MEANINGS, gated, gelu_of_sum, one_step, rand
 from tests.kernels.programs import DEVICE, OPERATOR

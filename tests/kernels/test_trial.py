@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
+from eqsat_fx.kernels.epilogues import Problem
 from eqsat_fx.kernels.triton import autotune, launch, trial
-from eqsat_fx.kernels.triton.epilogues import Problem
 from eqsat_fx.kernels.triton.reference import evaluate
 from tests.kernels.calls import gated, gelu_of_sum
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from eqsat_fx.kernels.epilogues import parse
 from eqsat_fx.kernels.triton import launch
-from eqsat_fx.kernels.triton.epilogues import parse
 from eqsat_fx.kernels.triton.reference import Call
 from tests.kernels.calls import (
     DTYPES,

@@ -24,6 +24,7 @@ from eqsat_fx import pipeline
 from eqsat_fx.inputs.graph import job_for
 from eqsat_fx.kernels.cpu import blocked_loss, onednn
 from eqsat_fx.options import Options
+from eqsat_fx.rewrites.operators import native_matmul
 from eqsat_fx.rewrites.target import calibration
 from tests.oracle import observe
 from tests.rebuilt import Rebuilt
@@ -33,7 +34,7 @@ from tests.soundness.costs import random_costs
 from tests.soundness.programs import N, Program
 from tests.soundness.symbolic import GuardFails, SymbolicTrace
 from tests.soundness.tensors import doubled, mismatches, nudge_all
-from tests.targets import FAST_ONEDNN, SMALL_BLOCKS, rates_with
+from tests.targets import FAST_NATIVE, FAST_ONEDNN, SMALL_BLOCKS, rates_with
 
 FAST_ROUTES = ("symbolic_trace", "symbolic_trace", "make_fx", "frozen", "symbolic")
 COMPILED_ROUTES = ("both stages", "joint stage", "inference", "dynamic")
@@ -221,7 +222,10 @@ class Runner:
                     nullcontext() if case.cost_seed is None else random_costs(case.cost_seed),
                     mock.patch.multiple(onednn, **ONEDNN_AT_ANY_SIZE),
                     mock.patch.multiple(blocked_loss, **SMALL_BLOCKS),
-                    mock.patch.object(calibration, "rates", rates_with(**FAST_ONEDNN)),
+                    mock.patch.object(
+                        calibration, "rates", rates_with(**FAST_ONEDNN, **FAST_NATIVE)
+                    ),
+                    mock.patch.object(native_matmul, "LEAST_WORK", 0),
                 ):
                     got = case.observed(self, n)
             except GuardFails:

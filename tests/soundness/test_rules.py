@@ -20,7 +20,7 @@ from eqsat_fx.rewrites.rules import RULES
 from tests.soundness.declared import Trial, Variant
 from tests.soundness.symbolic import GuardFails
 
-pytestmark = pytest.mark.usefixtures("onednn", "small_blocks")
+pytestmark = pytest.mark.usefixtures("fast_matmuls", "small_blocks")
 ROUNDS = int(os.environ.get("EQSAT_ROUNDS", 1))
 ON_CPU = [rule for rule in RULES if rule.example.device == "cpu"]
 

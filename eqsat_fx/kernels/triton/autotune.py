@@ -7,8 +7,8 @@ import warnings
 import diskcache
 import torch
 
+from eqsat_fx.kernels.epilogues import Problem
 from eqsat_fx.kernels.triton import launch
-from eqsat_fx.kernels.triton.epilogues import Problem
 from eqsat_fx.kernels.triton.source import source
 from eqsat_fx.kernels.triton.trial import Tuning, trial
 from eqsat_fx.timings import cache_folder

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from eqsat_fx.kernels.triton.epilogues import FLOATS, Problem
+from eqsat_fx.kernels.epilogues import FLOATS, Problem
 from eqsat_fx.kernels.triton.reference import Call
 from eqsat_fx.kernels.triton.source import module
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eqsat_fx.kernels.epilogues import FLOATS, parse
 from eqsat_fx.kernels.triton import launch, reference
 from eqsat_fx.kernels.triton.autotune import tuning
-from eqsat_fx.kernels.triton.epilogues import FLOATS, parse
 from eqsat_fx.kernels.triton.reference import Call
 
 

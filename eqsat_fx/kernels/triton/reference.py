@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eqsat_fx.kernels.triton.epilogues import Epilogue
+from eqsat_fx.kernels.epilogues import Epilogue
 from eqsat_fx.kernels.triton.functions import FUNCTIONS
 
 

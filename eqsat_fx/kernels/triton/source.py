@@ -8,7 +8,7 @@ from types import ModuleType
 import jinja2
 import torch
 
-from eqsat_fx.kernels.triton.epilogues import Epilogue, Step, parse
+from eqsat_fx.kernels.epilogues import Epilogue, Step, parse
 from eqsat_fx.kernels.triton.functions import FUNCTIONS
 
 Varies = tuple[bool, ...]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eqsat_fx.kernels.epilogues import Problem, parse
 from eqsat_fx.kernels.triton import launch
-from eqsat_fx.kernels.triton.epilogues import Problem, parse
 from eqsat_fx.kernels.triton.launch import Tile
 from eqsat_fx.kernels.triton.reference import Call, evaluate
 

@@ -1,6 +1,7 @@
 """Rules and costs know the machine through one description, which can be saved."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -39,17 +40,45 @@ def test_calibration_runs_once_for_each_number_of_threads(real_rates, monkeypatc
     calibration._stored.cache_clear()
     assert local_target() == first and not runs
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    assert (local_target().threads, local_target().rates, len(runs)) == (3, CPU.rates, 1)
+    tied = replace(CPU.rates, native=CPU.rates.float32, native_thin=CPU.rates.float32)
+    assert (local_target().threads, local_target().rates, len(runs)) == (3, tied, 1)
+
+
+def test_arithmetic_is_timed_on_one_thread_and_the_callers_count_stays(monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(3)
+    counts = {}
+
+    def seconds(operator, *_):
+        counts.setdefault(operator, set()).add(torch.get_num_threads())
+        return 1.0
+
+    monkeypatch.setattr(calibration, "_seconds", seconds)
+    calibration.calibrate(replace(CPU, threads=3), torch.device("cpu"))
+    assert counts[torch.ops.aten.mm.default] == {1} and counts[torch.ops.aten.add.Tensor] == {1, 3}
+    assert (
+        torch.get_num_threads() == ThreadPoolExecutor().submit(torch.get_num_threads).result() == 3
+    )
+
+
+def test_a_file_without_the_rates_of_our_matmul_is_read(tmp_path):
+    fields = json.loads(CPU.to_json())
+    del fields["rates"]["native"], fields["rates"]["native_thin"]
+    (tmp_path / "t.json").write_text(json.dumps(fields))
+    assert Target.load(tmp_path / "t.json") == CPU
 
 
 @pytest.mark.parametrize("noise", [0.8, 1, 1.25])
 def test_noise_is_rounded_away(noise, monkeypatch):
-    found = {name: noise * rate for name, rate in vars(CPU.rates).items() if name != "onednn"}
+    found = {x: noise * rate for x, rate in vars(CPU.rates).items() if rate and x != "onednn"}
     found["float32"] *= 2
     for shape, lead in zip(calibration._LINEAR_LAYERS, (2.1, 2.7)):
         found |= {f"torch {shape}": noise, f"onednn {shape}": noise * lead}
-    monkeypatch.setattr(calibration, "_measured", lambda *_: dict(found))
+        found[f"native {shape}"] = noise * lead * 1.02
+    found |= {f"{x} {calibration._THIN_LAYER}": n for x, n in (("onednn", 1), ("native", 1.97))}
+    monkeypatch.setattr(calibration, "_best", lambda *_: dict(found))
     expected = replace(CPU.rates, float32=1.68e11, onednn=3.36e11)
+    expected = replace(expected, native=3.36e11, native_thin=6.72e11)
     assert calibration.calibrate(CPU, torch.device("cpu")) == expected
 
 
@@ -76,7 +105,7 @@ def test_the_backend_calls_no_kernel_that_this_machine_lacks(monkeypatch):
 
 
 def test_threads_shorten_large_kernels_and_not_small_ones():
-    rates = {name: 8 * rate for name, rate in vars(CPU.rates).items()}
+    rates = {name: 8 * rate for name, rate in vars(CPU.rates).items() if rate}
     many = replace(having(**rates), threads=8)
 
     def speedup(n):

@@ -14,7 +14,8 @@ from eqsat_fx.warning import KernelWarning
 
 REALS = {torch.float32: "float", torch.float64: "double"}
 _PARTS = {
-    "attention": ("vectors.h", "random.h", "matmul.h", "attention.cpp"),
+    "attention": ("vectors.h", "random.h", "tiles.h", "matmul.h", "attention.cpp"),
+    "product": ("vectors.h", "tiles.h", "panels.h", "window.h", "epilogue.h", "product.cpp"),
     "dropout": ("vectors.h", "random.h", "dropout.cpp"),
 }
 
@@ -34,14 +35,19 @@ def begin_building(name: str, dtype: torch.dtype, builder: Executor) -> None:
         internals.compiled_library(source(name, dtype), builder)
 
 
-@cache
-def builds(name: str, dtype: torch.dtype) -> bool:
-    """Warns, once, if it does not."""
+def failure(name: str, dtype: torch.dtype) -> str | None:
+    """Why it does not build."""
     try:
         library(name, dtype)
     except Exception as error:
-        cause = next((x for x in str(error).splitlines() if "error" in x and ":" in x), error)
+        return next((x for x in str(error).splitlines() if "error" in x and ":" in x), repr(error))
+    return None
+
+
+@cache
+def builds(name: str, dtype: torch.dtype) -> bool:
+    """Warns, once, if it does not."""
+    if cause := failure(name, dtype):
         message = f"eqsat_fx goes without its CPU kernel for {name}, which did not build: {cause}"
         warnings.warn(message, KernelWarning, stacklevel=2)
-        return False
-    return True
+    return not cause

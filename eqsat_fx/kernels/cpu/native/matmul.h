@@ -1,75 +1,13 @@
-// Products of matrices that fit a cache, a tile of registers at a time.
+// Products of matrices that fit a cache.
 
 namespace {
 
-#if VECTOR_BYTES == 64 || defined(__aarch64__)
-constexpr int TILE_VECTORS = 4;  // of 32 registers
-#else
-constexpr int TILE_VECTORS = 2;  // of 16
-#endif
-constexpr int TILE_ROWS = 6;
-constexpr Size PANEL = TILE_VECTORS * LANES, DEPTH_BLOCK = 128;
-
-// Any strides. Its elements are read one by one.
-struct Left {
-  const Real* data;
-  Size row, step;
-};
-
-// Read by whole vectors, in panels of PANEL columns that lie `panel` apart.
-struct Right {
-  const Real* data;
-  Size step, panel = PANEL;
-};
-
-// Written by whole vectors.
-struct Result {
-  Real* data;
-  Size row;
-};
-
-// `count` tiles, one below the other.
-template <int ROWS, int VECTORS>
-void tiles(const Left& left, const Right& right, const Result& result, Size count, Size depth,
-           bool adds) {
-  Left a = left;
-  Result c = result;
-  for (const Right b = right; count--; a.data += ROWS * a.row, c.data += ROWS * c.row) {
-    Vec sums[ROWS][VECTORS];
-#pragma GCC unroll 24
-    for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Vec{};
-    const Real *x = a.data, *y = b.data;
-#pragma GCC unroll 2
-    for (Size k = 0; k < depth; k++, x += a.step, y += b.step) {
-      Vec across[VECTORS];
-#pragma GCC unroll 8
-      for (int n = 0; n < VECTORS; n++) across[n] = load(y + n * LANES);
-#pragma GCC unroll 24
-      for (int i = 0; i < ROWS * VECTORS; i++)
-        sums[i / VECTORS][i % VECTORS] += all(x[i / VECTORS * a.row]) * across[i % VECTORS];
-    }
-#pragma GCC unroll 24
-    for (int i = 0; i < ROWS * VECTORS; i++) {
-      Real* to = c.data + i / VECTORS * c.row + i % VECTORS * LANES;
-      store(to, adds ? load(to) + sums[i / VECTORS][i % VECTORS] : sums[i / VECTORS][i % VECTORS]);
-    }
-  }
-}
-
-using Tiles = void (*)(const Left&, const Right&, const Result&, Size, Size, bool);
-
-template <int VECTORS>
-Tiles tiles_of(int rows, int vectors) {
-  static constexpr Tiles KNOWN[] = {tiles<1, VECTORS>, tiles<2, VECTORS>, tiles<3, VECTORS>,
-                                    tiles<4, VECTORS>, tiles<5, VECTORS>, tiles<6, VECTORS>};
-  if constexpr (VECTORS > 1)
-    if (vectors < VECTORS) return tiles_of<VECTORS - 1>(rows, vectors);
-  return KNOWN[rows - 1];
-}
+constexpr Size DEPTH_BLOCK = 128;
 
 // The columns `first` to `stop` of a @ b, and what else their vectors hold, into c or onto it.
 void multiply(Left a, Right b, Result c, Size rows, Size depth, Size first, Size stop, bool adds) {
   const Size whole = rows / TILE_ROWS, rest = rows % TILE_ROWS, done = rows - rest;
+  Idle idle;
   for (Size k = 0; k < depth || !k; k += DEPTH_BLOCK)
     for (Size n = first / LANES * LANES, width; n < stop; n += width) {
       Size steps = std::min(depth - k, DEPTH_BLOCK);
@@ -77,16 +15,16 @@ void multiply(Left a, Right b, Result c, Size rows, Size depth, Size first, Size
       Right y{b.data + n / PANEL * b.panel + n % PANEL + k * b.step, b.step};
       if (rows == 1 && b.panel == PANEL && stop - n > 7 * LANES) {
         width = 8 * LANES;  // one row needs so many sums to keep the processor busy
-        tiles<1, 8>(x, y, {c.data + n, c.row}, 1, steps, adds || k);
+        tiles<1, 8>(x, y, {c.data + n, c.row}, 1, steps, adds || k, idle);
         continue;
       }
       width = std::min(round_up(stop - n, LANES), PANEL - n % PANEL);
-      tiles_of<TILE_VECTORS>(TILE_ROWS, width / LANES)(x, y, {c.data + n, c.row}, whole, steps,
-                                                       adds || k);
+      tiles_of<Idle>(TILE_ROWS, width / LANES)(x, y, {c.data + n, c.row}, whole, steps,
+                                                       adds || k, idle);
       if (!rest) continue;
       x.data += done * a.row;
-      tiles_of<TILE_VECTORS>(rest, width / LANES)(x, y, {c.data + done * c.row + n, c.row}, 1,
-                                                  steps, adds || k);
+      tiles_of<Idle>(rest, width / LANES)(x, y, {c.data + done * c.row + n, c.row}, 1,
+                                                  steps, adds || k, idle);
     }
 }
 

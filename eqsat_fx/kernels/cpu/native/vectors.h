@@ -6,6 +6,7 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #ifndef VECTOR_BYTES
@@ -115,7 +116,7 @@ INLINE Vec by_lane(Vec x, Function function) {
   return x;
 }
 
-// For x <= 0. What would be subnormal is 0. The polynomial is the Cephes library's.
+// For x <= 88. What would be subnormal is 0. The polynomial is the Cephes library's.
 INLINE Vec exponential(Vec x) {
   if constexpr (!SINGLE) return by_lane(x, [](Real y) { return std::exp(y); });
   constexpr Real SHIFT = 12583039;  // 1.5 * 2**23 + 127: the sum's low bits are an exponent

@@ -1,0 +1,86 @@
+"""A convolution as our C++ matmul on pixels. Like Inductor's own, it keeps channels last."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.conditions import require, worth
+from eqsat_fx.rewrites.operators.contraction import Plan, on_pixels
+from eqsat_fx.rewrites.operators.convolution import Convolve
+from eqsat_fx.rewrites.operators.native_matmul import NativeMatmul
+from eqsat_fx.rewrites.terms import layout
+from eqsat_fx.rewrites.terms.axes import Axis, among, extent, leaves, without
+from eqsat_fx.rewrites.terms.indexed import Indexed, opened
+from eqsat_fx.rewrites.terms.sizes import Shape, hint
+from eqsat_fx.rewrites.terms.term import Term, Work
+
+_ONE_BY_ONE = 1, 1, 1, 1, 0, 0, 1, 1
+_FEW_CHANNELS = 8
+
+
+class Unfolded(NamedTuple):
+    """In `plan` the batch is of images, the rows are pixels and the columns filters."""
+
+    images: Indexed
+    filters: Indexed
+    plan: Plan
+    result: list[Axis]
+    image: Shape
+    window: tuple[int, ...]
+
+
+def is_on_images(product: Term) -> bool:
+    return isinstance(product.op, Convolve) or on_pixels(product) is not None
+
+
+def unfolded(product: Term) -> Unfolded:
+    worth(not setting.current().freezing, "Inductor packs the filters, and fuses what follows")
+    found = _unfolded(product)
+    is_static = all(type(n) is int for n in (*found.image, *found.window))
+    require(is_static, "Inductor cannot order the strides of a view of such images")
+    return found
+
+
+def _unfolded(product: Term) -> Unfolded:
+    if found := on_pixels(product):
+        plan = found[2]
+        return Unfolded(*found, (extent(plan.k), extent(plan.m), 1), _ONE_BY_ONE)
+    _, (x, w), result, coupled = opened(product)
+    op = product.having(Convolve).op
+    require(op.groups == 1 and len(op.image) == 3, "it is grouped, or has no two dimensions")
+    window = (*op.kernel[1:], *(n for pair in op.geometry for n in (pair * 2)[:2]))
+    images, filters = among(result, x.axes), among(result, w.axes)
+    plan = Plan(images, without(result, [*images, *filters]), filters, among(coupled, w.axes))
+    is_plain = x.axes == [*images, *among(coupled, x.axes)] and w.axes == [*filters, *plan.k]
+    require(is_plain, "an operand is read in another order")
+    return Unfolded(x, w, plan, leaves(result), op.image, window)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class NativeConvolution(NativeMatmul):
+    image: Shape = ()
+    window: tuple[int, ...] = ()
+
+    @staticmethod
+    def ordered(plan: Plan) -> list[Axis]:
+        return [*plan.batch, *plan.n, *plan.m]
+
+    def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        (batch, m, n, _, of_filters, *of_extras), _, k = self.signature.open()
+        images = layout.reshaped(tensors[0], (extent(batch), *self.image))
+        filters = layout.grouped(tensors[1], of_filters, [k, n])
+        extras = [layout.grouped(x, axes, [batch, m, n]) for x, axes in zip(tensors[2:], of_extras)]
+        results = torch.ops.eqsat.fused_convolution(
+            images, filters, extras, self.epilogue, self.window
+        )
+        return tuple(x.transpose(1, 2) for x in results)
+
+    def work(self, term: Term) -> Work:
+        size = self.opened(term.operands)[0].matmul
+        work = self.kernel_work(term, size._replace(batch=1, m=size.batch * size.m))
+        if self.window == _ONE_BY_ONE:
+            return work
+        each = 16 if hint(self.image[0]) < _FEW_CHANNELS else 4
+        return replace(work, operations=work.operations + each * size.batch * size.m * size.k)

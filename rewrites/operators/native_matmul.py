@@ -1,0 +1,93 @@
+"""The terms of our C++ matmul. It has no gradient, so it comes after autograd."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from eqsat_fx.kernels.epilogues import Epilogue, parse
+from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.conditions import require
+from eqsat_fx.rewrites.operators.contraction import Plan
+from eqsat_fx.rewrites.operators.epilogue import MatmulEpilogue, matmul_epilogue
+from eqsat_fx.rewrites.operators.native import has_native
+from eqsat_fx.rewrites.operators.pointwise import steps_of
+from eqsat_fx.rewrites.target.description import THIN_ROWS
+from eqsat_fx.rewrites.terms.axes import extent
+from eqsat_fx.rewrites.terms.indexed import Indexed
+from eqsat_fx.rewrites.terms.sizes import hint
+from eqsat_fx.rewrites.terms.term import Matmul, Term, Work
+
+LEAST_WORK = 1 << 17
+"""Multiplications that may pay for a call."""
+_CALLS = 3
+"""A call from Python, in those of a library kernel."""
+_PACKING = 6
+"""Copying the weights into panels takes as long as multiplying so many rows."""
+
+
+def has_native_matmul(product: Term, plan: Plan) -> bool:
+    known, size = setting.current(), plan.matmul
+    is_timed = known.target.on(product.device).rates.native is not None
+    fits = product.dtype == torch.float32 and not known.differentiable
+    is_large = size.batch * size.m * size.n * size.k >= LEAST_WORK
+    return is_timed and fits and is_large and has_native("product", product)
+
+
+def _lead(rows: float) -> float:
+    """Over torch's matmul, whose copy of the weights counts the more the fewer rows there are."""
+    rates = setting.current().target.rates
+    assert rates.native is not None
+    thin = min(THIN_ROWS / max(rows, 1), 1)
+    return (thin * (rates.native_thin or rates.native) + (1 - thin) * rates.native) / rates.float32
+
+
+@dataclass(frozen=True)
+class NativeMatmul(MatmulEpilogue):
+    is_packed: bool = False
+    """The weights are frozen, so freezing copies them into panels once."""
+
+    def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        x, *others = self.matrices(tensors)
+        weights, extras = others[: self.products], others[self.products :]
+        columns = weights[0].size(-1) if self.is_packed else None
+        weights = [torch.ops.eqsat.packed_weight(w) if self.is_packed else w for w in weights]
+        return tuple(torch.ops.eqsat.fused_matmul(x, weights, extras, self.epilogue, columns))
+
+    def work(self, term: Term) -> Work:
+        plan, (x, *others) = self.opened(term.operands)
+        work = self.kernel_work(term, plan.matmul)
+        work += x.relayout([plan.batch, plan.m, plan.k], (1, 2))
+        for w in [] if self.is_packed else others[: self.products]:
+            work += w.relayout([plan.batch, plan.k, plan.n], (1, 2))
+        return work
+
+    def kernel_work(self, term: Term, size: Matmul) -> Work:
+        numel, lanes = hint(self.signature.numel), setting.current().target.vector_bytes // 4
+        rate = _lead(size.m) * (1 + self.is_packed * _PACKING / max(size.m, THIN_ROWS))
+        steps = [step.function for step in parse(self.epilogue).steps.values()]
+        return Work(
+            (size._replace(n=-(-size.n // lanes) * lanes, rate=rate),) * self.products,
+            operations=numel * sum(min(steps_of(name), steps_of("gelu")) for name in steps),
+            read=sum(operand.nbytes for operand in term.operands),
+            written=4 * numel * len(self.results),
+            calls=_CALLS,
+        )
+
+
+def native_matmul(
+    plan: Plan,
+    operands: Sequence[Indexed],
+    products: int,
+    epilogue: Epilogue,
+    storable: Sequence[str],
+    kind: Callable[..., NativeMatmul] = NativeMatmul,
+) -> dict[str, Indexed]:
+    """A term for each of the kernel's values that is `storable`."""
+    dtypes = {x.dtype for x in operands} | {step.dtype for step in epilogue.steps.values()}
+    require(dtypes <= {torch.float32, torch.bool}, "a step is in half precision")
+    are_frozen = all(w.term.facts.frozen for w in operands[1 : 1 + products])
+    is_matrix = not plan.batch and isinstance(extent(plan.n), int)
+    kind = partial(kind, is_packed=setting.current().freezing and are_frozen and is_matrix)
+    return matmul_epilogue(plan, operands, products, epilogue, storable, kind)[1]

@@ -1,0 +1,196 @@
+"""Our C++ matmul and convolution: where they are chosen, and that the result equals eager's."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import eqsat_fx
+from eqsat_fx.rewrites.operators import native
+from tests.oracle import differences
+from tests.rebuilt import Optimized, Rebuilt
+
+pytestmark = pytest.mark.usefixtures("own_matmul")
+
+
+def mlp(x, a, b, bias):
+    return F.linear(F.gelu(F.linear(x, a, bias)), b) + x
+
+
+def mlp_inputs(rows=64, dtype=torch.float32):
+    shapes = (2, rows, 128), (160, 128), (128, 160), (160,)
+    return [(torch.randn(shape, dtype=dtype) / 8).requires_grad_() for shape in shapes]
+
+
+def epilogues(rebuilt):
+    nodes = [node for graph in rebuilt.graphs for node in graph.graph.nodes]
+    return [node.args[3] for node in nodes if "eqsat.fused_" in str(node.target)]
+
+
+def compiled(**options):
+    return lambda fn: torch.compile(fn, backend="eqsat", options={"strict": True, **options})
+
+
+def called(fast, model, x):
+    """The operators that `fast` calls, once it is seen to equal `model`."""
+    with torch.no_grad():
+        with torch.profiler.profile() as profile:
+            found = fast(x)
+        torch.testing.assert_close(found, model(x), atol=1e-4, rtol=1e-4)
+    return [x.name for x in profile.events()]
+
+
+def test_bias_activation_and_residual_run_in_the_matmuls():
+    rebuilt = Rebuilt()
+    assert differences(lambda: (mlp, mlp_inputs()), rebuilt, False) == []
+    assert set(rebuilt.operators) <= {"fused_matmul", "view", "permute"}
+    assert len(epilogues(rebuilt)) == 2
+
+
+@pytest.mark.parametrize("wrapped", [mlp, lambda *x: checkpoint(mlp, *x, use_reentrant=False)])
+def test_a_training_step_runs_on_it_too(wrapped):
+    rebuilt = Rebuilt()
+    assert differences(lambda: (wrapped, mlp_inputs()), rebuilt, True) == []
+    assert rebuilt.operators["fused_matmul"] >= 6 and not rebuilt.operators["mm"]
+
+
+def test_a_gated_pair_is_one_call_that_stores_what_is_returned():
+    def gated(x, a, b):
+        gate = F.linear(x, a)
+        return F.silu(gate) * F.linear(x, b), gate
+
+    rebuilt = Rebuilt()
+    shapes = (40, 512), (640, 512), (640, 512)
+    assert differences(lambda: (gated, [torch.randn(x) / 8 for x in shapes]), rebuilt, False) == []
+    (epilogue,) = epilogues(rebuilt)
+    assert "p1" in epilogue and "p0" in epilogue.partition("->")[2]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "given"),
+    [
+        (Rebuilt(), {"rows": 1}),
+        (Rebuilt(), {"dtype": torch.float64}),
+        (Rebuilt(skip=["epilogue"]), {}),
+        (Rebuilt(numerics="exact"), {}),
+        (Optimized(custom_ops=True), {}),
+    ],
+)
+def test_it_stays_out(wrap, given):
+    assert differences(lambda: (mlp, mlp_inputs(**given)), wrap, False) == []
+    assert not wrap.operators["fused_matmul"]
+
+
+@pytest.mark.parametrize(("lead", "calls"), [(None, 0), (0.5, 0), (1.2, 2)])
+def test_the_rates_decide(lead, calls):
+    target = eqsat_fx.local_target()
+    rate = lead and lead * target.rates.float32
+    rates = replace(target.rates, native=rate, native_thin=rate)
+    rebuilt = Rebuilt(target=replace(target, rates=rates))
+    assert differences(lambda: (mlp, mlp_inputs(rows=256)), rebuilt, False) == []
+    assert rebuilt.operators["fused_matmul"] == calls
+
+
+def test_without_a_compiler_torchs_matmul_runs(monkeypatch):
+    monkeypatch.setattr(native, "builds", lambda kernel, dtype: False)
+    rebuilt = Rebuilt()
+    assert differences(lambda: (mlp, mlp_inputs()), rebuilt, False) == []
+    assert not rebuilt.operators["fused_matmul"]
+
+
+def test_a_step_in_half_precision_is_left_to_inductor():
+    def rounded(x, a, b, bias):
+        return F.linear(x, a, bias).half().relu()
+
+    rebuilt = Rebuilt()
+    assert differences(lambda: (rounded, mlp_inputs()), rebuilt, False) == []
+    assert epilogues(rebuilt) == ["-> p0"]
+
+
+def test_one_compile_serves_all_sizes_and_sees_a_weight_change():
+    model = nn.Sequential(nn.Linear(300, 400), nn.SiLU(), nn.Linear(400, 300))
+    fast = torch.compile(model, backend="eqsat", options={"strict": True}, dynamic=True)
+    assert called(fast, model, torch.randn(70, 300)).count("eqsat::fused_matmul") >= 2
+    model[0].weight.data.mul_(-2)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (2, 5, 1200):
+            assert called(fast, model, torch.randn(rows, 300)).count("eqsat::fused_matmul") == 2
+
+
+def test_frozen_weights_are_packed_once():
+    model, x = nn.Sequential(nn.Linear(300, 70), nn.GELU()).eval(), torch.randn(40, 300)
+    with torch._inductor.config.patch(freezing=True):
+        fast = compiled(freezing=True)(model)
+        assert "eqsat::packed_weight" in called(fast, model, x)
+        later = called(fast, model, x)
+    assert "eqsat::fused_matmul" in later and "eqsat::packed_weight" not in later
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, groups=1):
+        super().__init__()
+        shapes = (3, 32, 3, 2, 1), (32, 64, 1), (64, 64, 3, 1, 2, 2, groups), (64, 32, 1)
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(*shape, bias=i % 2), nn.BatchNorm2d(shape[1]))
+            for i, shape in enumerate(shapes)
+        )
+        for _, norm in self.layers:
+            for values in (norm.weight, norm.running_var):
+                nn.init.uniform_(values, 0.5, 2)
+
+    def forward(self, x):
+        stem, reduce, middle, expand = self.layers
+        x = stem(x).relu()
+        return (expand(middle(reduce(x).relu()).relu()) + x).relu()
+
+
+def images(batch=2):
+    return [torch.randn(batch, 3, 40, 36)]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(("groups", "left"), [(1, 0), (4, 1)])
+def test_convolutions_take_batch_norm_residual_and_activation(batch, groups, left):
+    model, rebuilt = Bottleneck(groups).eval(), Rebuilt()
+    assert differences(lambda: (model, images(batch)), rebuilt, False) == []
+    found = rebuilt.operators
+    assert (found["fused_convolution"], found["convolution"]) == (4 - left, left)
+    assert found["relu"] == left and not found["mm"] and not found["bmm"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_convolutions_equal_eagers_through_inductor_at_changing_sizes(training):
+    model = Bottleneck(groups=4).eval()
+    fast = compiled()(model)
+    for shape in ((2, 3, 40, 36), (3, 3, 40, 36), (3, 3, 21, 50)):
+
+        def make(shape=shape):
+            return model, [torch.randn(shape).requires_grad_(training)]
+
+        assert differences(make, lambda _: fast, training) == []
+        with torch.set_grad_enabled(training), torch.profiler.profile() as profile:
+            fast(*make()[1])
+        is_ours = any(x.name == "eqsat::fused_convolution" for x in profile.events())
+        assert is_ours == (shape[2] == 40)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_with_freezing_every_convolution_keeps_inductors_fusion():
+    model, (x,) = Bottleneck().eval(), images()
+    with torch._inductor.config.patch(freezing=True):
+        fast = compiled(freezing=True)(model)
+        called(fast, model, x)
+        names = called(fast, model, x)
+    assert sum(name.startswith("mkldnn::_convolution_pointwise") for name in names) == 4
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_the_weights_of_a_norm_are_no_mask_of_channels(trainable, without_native):
+    model = nn.Sequential(nn.Conv2d(512, 512, 1), nn.Conv2d(512, 512, 1), nn.BatchNorm2d(512))
+    model.eval().requires_grad_(trainable)
+    rebuilt = Rebuilt()
+    assert differences(lambda: (model, [torch.randn(1, 512, 28, 28)]), rebuilt, False) == []
+    assert not rebuilt.operators["nonzero"]
