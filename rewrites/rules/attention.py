@@ -14,7 +14,7 @@ import torch
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import ABSORBING, bounds
 from eqsat_fx.rewrites.attention.kernel_calls import KernelCall, kernel_calls
-from eqsat_fx.rewrites.attention.masks import is_training, stored
+from eqsat_fx.rewrites.attention.masks import anywhere, is_training, stored
 from eqsat_fx.rewrites.attention.native import native_results, on_offer
 from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Parts, Scores, Weights
 from eqsat_fx.rewrites.conditions import where, worth
@@ -296,7 +296,7 @@ def gate_weights(product: Term, gated: Term, weights: Term) -> Term:
 
 @family.rule(
     match(product=Contract.using(hidden=named("where").using(weights=Weights))),
-    law="where(m, weights, 0) @ v = where(any(m), weights @ (m * v), 0)",
+    law="where(m, weights, 0) @ v = where(any(m), weights @ where(m, v, 0), 0)",
     example=Example(
         lambda q, k, v, m: (q @ k.mT).softmax(-1).masked_fill(m > 1, 0) @ v, *QKV, (5, 1)
     ),
@@ -312,9 +312,12 @@ def hide_weights(product: Term, hidden: Term, weights: Term) -> Term:
     shown = kept
     if kept.varies_along(f.coupled):
         where(v.spans(kept.axes), "each weight has its own mask")
-        shown, v = reduce("any", kept, among(kept.axes, f.coupled)), mul(v, cast(kept, v.dtype))
+        shown, v = reduce("any", kept, among(kept.axes, f.coupled)), if_else(kept, v, 0)
     if not (w.term.requires_grad or v.term.requires_grad):
         return if_else(shown, contract(w, v, f.coupled), 0).arranged(f.result)
+    if shown is kept and setting.current().accurate:
+        # Eager keeps an infinite v that no row shows from the gradients of q and k.
+        v = if_else(anywhere(shown, without(shown.axes, v.axes)), v, 0)
     attention = _without_nan_weights(Parts.of(w.open(weights)), v, f, shown)
     return if_else(shown, attention, 0).arranged(f.result)
 

@@ -50,6 +50,17 @@ class RoundingTanhDown(TorchDispatchMode):
         return result
 
 
+class MultiplyingAtFullSize(TorchDispatchMode):
+    """We offer our matmuls only at sizes where eager's fuse each product with its sum. The random
+    programs meet them on tiny ones, where eager's round both, so that `g * w - g * w` is 0."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not aten.mm.default:
+            return func(*args, **kwargs or {})
+        a, b = (torch.nn.functional.pad(x, (0, 64, 0, 64)) for x in args)
+        return func(a, b)[:-64, :-64].contiguous()
+
+
 def error(truth, actual, kept):
     """The norm of the difference at the places `kept`. Infinite if `actual` is not finite there."""
     off = (actual.double() - truth.double())[kept]
@@ -87,6 +98,8 @@ def inaccuracies(eager, want, got, coarsest):
         others = list(zip(truths, [eager(nudge=x) for x in nudges]))
     with RoundingTanhDown():
         others.append((eager(exactly=True), want))
+    with MultiplyingAtFullSize():
+        others.append((truth, eager()))
     return _inaccuracies(truth, want, got, others)
 
 

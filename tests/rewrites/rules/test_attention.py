@@ -166,6 +166,21 @@ def test_a_hidden_key_may_hold_nan():
     assert_fused(make, True)
 
 
+@pytest.mark.parametrize("hidden", [(B, 1, 1, 512), (B, 1, 512, 1)], ids=["keys", "queries"])
+def test_an_infinite_value_whose_weights_are_zeroed_stays_out_of_the_gradients(hidden):
+    def gradients(wrap):
+        torch.manual_seed(0)
+        q, k, v = (leaf(B, H, 512, D) for _ in "qkv")
+        v.data[0], hide = math.inf, torch.zeros(hidden, dtype=torch.bool)
+        hide[0] = True
+        attend = wrap(lambda q, k, v: (q @ k.mT).softmax(-1).masked_fill(hide, 0) @ v)
+        return torch.autograd.grad(attend(q, k, v).sum(), (q, k, v))
+
+    rebuilt = Rebuilt()
+    torch.testing.assert_close(gradients(rebuilt), gradients(lambda x: x), rtol=1e-4, atol=1e-4)
+    assert rebuilt.operators[FUSED]
+
+
 @pytest.mark.parametrize("stage", ["forward", "joint"])
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
