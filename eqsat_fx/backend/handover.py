@@ -14,6 +14,7 @@ from eqsat_fx.backend import patterns
 from eqsat_fx.backend.barriers import add_barriers
 from eqsat_fx.backend.decompositions import shielded
 from eqsat_fx.backend.fold_barriers import add_fold_barriers
+from eqsat_fx.backend.lone_results import unwrap_lone_results
 from eqsat_fx.backend.recomputation import recomputing_pays
 from eqsat_fx.backend.unit_sizes import spell_out_unit_sizes
 from eqsat_fx.fx.values import is_outermost
@@ -127,6 +128,8 @@ class Handover:
 
         def before_lowering(graph: fx.Graph) -> None:
             with self._indispensable():
+                if config.cpp_wrapper:
+                    unwrap_lone_results(graph)
                 spell_out_unit_sizes(graph)
 
         hooks: dict[str, tuple[type[Pass], Run]] = {

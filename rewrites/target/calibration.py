@@ -42,10 +42,12 @@ def _stored(target: Target, device: torch.device, under: str) -> Rates:
     names = [x for x in asdict(target.rates) if x not in _NATIVE or "native" in target.kernels]
     keys = {name: f"rate {name} of {target.name}, {under}" for name in names}
     known = {name: rate for name, key in keys.items() if (rate := timings.get(key))}
-    if len(known) < len(keys):
+    missing = keys.keys() - known.keys()
+    if missing - set(_NATIVE) or (missing and not build.failure("product", torch.float32)):
         found = asdict(calibrate(target, device))
-        known = {x: timings.add(key, found[x] or found["float32"]) for x, key in keys.items()}
-    return Rates(**known)
+        known = {x: timings.add(key, found[x]) for x, key in keys.items() if found[x]}
+    # A kernel that did not build is timed once it does. Until then its rule gets to warn of it.
+    return Rates(**dict.fromkeys(keys, known["float32"]) | known)
 
 
 def calibrate(target: Target, device: torch.device) -> Rates:

@@ -97,9 +97,9 @@ def test_checkpointing_saves_no_more_than_without_us(selective):
         return sum(x.numel() for x in values if x.is_floating_point() and x.dim())
 
     plain = Rebuilt(stages=())
-    plain(layers)(*block_inputs())
+    plain(layers)(*block_inputs(128))
     ours, reports = Rebuilt(), NewReports()
-    assert not differences(lambda: (layers, block_inputs()), ours, grad=True)
+    assert not differences(lambda: (layers, block_inputs(128)), ours, grad=True)
     assert "fuse_attention" in reports.rules
     assert saved(ours) <= saved(plain)
 

@@ -60,6 +60,22 @@ def test_a_long_sum_is_as_exact_as_eagers(rows, depth):
         assert (found - exact).norm() <= 4 * (x @ weight - exact).norm()
 
 
+@pytest.mark.parametrize("columns", [2, 8])
+def test_a_narrow_product_is_as_exact_as_eagers(columns):
+    x, w = torch.rand(4096, 256), torch.rand(columns, 256).T
+    exact = x.double() @ w.double()
+    (found,) = ours.fused_matmul(x, [w], [], "-> p0")
+    assert (found - exact).norm() <= 3 * (x @ w - exact).norm()
+
+
+def test_an_infinite_weight_spares_the_pixels_for_which_it_meets_padding():
+    x, w, residual = torch.randn(2, 16, 30, 30), torch.randn(80, 16, 3, 3), torch.randn(2, 900, 80)
+    w[70, 0, 0, 0] = math.inf
+    eager = torch.conv2d(x, w, padding=1).flatten(2).mT
+    found = ours.fused_convolution(x, w.flatten(1).T, [residual], RESIDUAL, [3, 3, *[1] * 6])
+    torch.testing.assert_close(found[0], (eager + residual).relu(), atol=1e-4, rtol=1e-4)
+
+
 def test_any_number_of_threads_gives_the_same_bits(request):
     request.addfinalizer(lambda: torch.set_num_threads(1))
     x, w, images = torch.randn(900, 300).T, torch.randn(900, 200), torch.randn(2, 100, 19, 19)

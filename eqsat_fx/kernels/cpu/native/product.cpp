@@ -99,6 +99,9 @@ class Task {
  public:
   Task(const Call& c, Size b, Span rows, Span columns) : c(c), b(b), rows(rows), columns(columns) {}
 
+  // A weight that is not finite has met the zeros of a window's padding, or may have.
+  bool is_spoiled = false;
+
   void run() {
     blocks = SCRATCH.blocks.of((c.products + c.extras + c.steps) * BLOCK_SIZE);
     const bool is_thin = c.rows <= THIN && !c.is_packed && !c.window.channels;
@@ -233,8 +236,8 @@ class Task {
   // Takes all rows past one strip. `sums` holds what the depth so far has given.
   void sweep(Left left, Span depth, Span strip, Real* sums) {
     const bool is_last = depth.first + depth.size == c.depth;
-    // A library may give each of a few rows a whole vector of sums, which is more exact.
-    const Size runs = parts_of(depth.size, c.rows < 16 ? RUN / 4 : RUN);
+    // A library may give each of a few rows or columns a whole vector of sums, which is more exact.
+    const Size runs = parts_of(depth.size, std::min(c.rows, c.columns) < 16 ? RUN / 4 : RUN);
     const Size count = parts_of(rows.size, TILE_ROWS);
     const Size least = rows.size / count, longer = rows.size % count;
     const Size run = (depth.size + runs - 1) / runs;
@@ -256,6 +259,9 @@ class Task {
                 depth.first || k, ahead[p]);
           }
       }
+      // Any row has met all weights, so the first one tells.
+      if (is_last && rows.first + first == 0 && (c.window.y.padding || c.window.x.padding))
+        for (Size j = 0; j < strip.size; j++) is_spoiled |= !__builtin_isfinite(blocks[j]);
       if (is_last) finish({rows.first + first, size}, strip);
     }
   }
@@ -303,7 +309,9 @@ class Task {
 
 extern "C" int panel_width() { return PANEL; }
 
-// Not 0 if memory ran out.
+enum Outcome { NO_MEMORY = 1, SPOILED = 2 };
+
+// The outcomes, or 0.
 extern "C" int product(const Call* call) {
   const Call& c = *call;
   const double work = double(c.batch) * (c.rows + 8) * c.columns * (c.depth + 8);
@@ -325,16 +333,18 @@ extern "C" int product(const Call* call) {
       break;
     }
   }
-  bool failed = false;
-#pragma omp parallel for schedule(static) num_threads(c.threads) reduction(|| : failed) \
+  int outcomes = 0;
+#pragma omp parallel for schedule(static) num_threads(c.threads) reduction(| : outcomes) \
     if (threads > 1)
   for (Size i = 0; i < c.batch * down * across; i++) {
     try {
       const Span rows = part(c.rows, down, i / across % down);
-      Task(c, i / across / down, rows, part(c.columns, across, i % across, STRIP)).run();
+      Task task(c, i / across / down, rows, part(c.columns, across, i % across, STRIP));
+      task.run();
+      outcomes |= task.is_spoiled * SPOILED;
     } catch (const std::bad_alloc&) {
-      failed = true;
+      outcomes |= NO_MEMORY;
     }
   }
-  return failed;
+  return outcomes;
 }

@@ -22,6 +22,11 @@ FUNCTIONS = """cast neg reciprocal exp erf tanh sigmoid relu silu gelu gelu_tanh
 _STEP = struct.Struct("2q" + 3 * "qd")
 _NO_WINDOW = (0,) * 15
 _CPU = torch.device("cpu")
+_NO_MEMORY, _SPOILED = 1, 2
+
+
+class _Spoiled(Exception):
+    """An infinite weight may have met the zeros of padding, which torch's convolution skips."""
 
 
 class _Program(NamedTuple):
@@ -94,8 +99,11 @@ def _launch(
         *(depth, torch.get_num_threads(), is_packed, program.products, len(extras), len(results)),
         *(program.length, ctypes.addressof(program.steps), *factors, *numbers),
     )
-    if library("product", torch.float32).product(call):
+    outcomes = library("product", torch.float32).product(call)
+    if outcomes & _NO_MEMORY:
         raise torch.OutOfMemoryError("eqsat::fused_matmul found no memory for its panels")
+    if outcomes & _SPOILED:
+        raise _Spoiled
     return results
 
 
@@ -155,7 +163,15 @@ def _convolution(
     right, whole = _described(filters, (depth, shape[2])), (batch * shape[1], shape[2])
     extras = [x.expand(shape).reshape(whole) if batch != 1 else x for x in extras]
     program = _program(epilogue, 1, len(extras))
-    results = _launch((*left, *right, *right), extras, program, (1, *whole), depth)
+    factors = *left, *right, *right
+    try:
+        results = _launch(factors, extras, program, (1, *whole), depth)
+    except _Spoiled:
+        weight = filters.T.reshape(-1, channels, *window[:2])
+        product = torch.conv2d(images, weight, None, window[2:4], window[4:6], window[6:])
+        extras = [product.permute(0, 2, 3, 1).reshape(whole), *extras]
+        factors = *_NO_WINDOW, *factors[len(_NO_WINDOW) :]
+        results = _launch(factors, extras, program._replace(products=0), (1, *whole), 0)
     return [x.view(shape) for x in results]
 
 
