@@ -40,7 +40,8 @@ def main():
         parser.error(f"unknown cases {sorted(unknown)}. Choose from {', '.join(GROUP_OF)}")
     torch.set_num_threads(1)
     rows = []
-    for case in given.cases or [x for x, group in GROUP_OF.items() if "published" not in group]:
+    downloaded = "published", "served", "trained"
+    for case in given.cases or [x for x in GROUP_OF if not GROUP_OF[x].startswith(downloaded)]:
         for training in (False, True):
             rows.append(measured(case, training, given.shuffles))
             print(*rows[-1].values(), flush=True)

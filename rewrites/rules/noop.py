@@ -6,6 +6,7 @@ from eqsat_fx.rewrites.conditions import bounded, where
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.constants import Iota, number
+from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.pointwise import arguments, cast
 from eqsat_fx.rewrites.operators.slices import Concat, Slice
@@ -16,6 +17,7 @@ from eqsat_fx.rewrites.terms.term import Term
 
 family = Family("noop", phase="views", exact=True, loses=Loss.NONE)
 _SEEN_THROUGH, _MOST_VIEWS = "a view of an operand was seen through", 16
+_PAST_MATMUL, _MOST_STEPS = "a step that a view has taken since a matmul", 3
 
 
 @family.rule(
@@ -94,8 +96,15 @@ def see_through_view(term: Term, view: Term) -> Term:
     where(f.operands[i].term.numel == view.numel, "the view broadcasts")
     # Once f(y) = y is known, each step would offer y as the view of yet another f(f(x)).
     bounded(term.marks.count(_SEEN_THROUGH) < _MOST_VIEWS, "it has been tried on many views")
+    # Or each layout in which a kernel can give its result would bring a copy of all later layers.
+    past = view.operands[0].marks.count(_PAST_MATMUL)
+    bounded(past <= _MOST_STEPS, "the view has come far beyond a matmul")
     term.marks += (_SEEN_THROUGH,)
-    return f.on(f.operands).arranged(f.result)
+    moved = f.on(f.operands)
+    result = moved.arranged(f.result)
+    if (past or isinstance(term.op, Contract)) and result is not moved.term:
+        moved.term.marks = moved.term.marks or (_PAST_MATMUL,) * (past + 1)
+    return result
 
 
 @family.rule(

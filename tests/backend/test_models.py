@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from bench.workloads.models import TUNED, UNFUSED
+from tests.checking import NewReports
 from tests.rebuilt import FUSED, Rebuilt
 
 MODELS = UNFUSED | TUNED
@@ -29,9 +30,10 @@ def step(model, run, inputs, training):
 @pytest.mark.parametrize("name", MODELS)
 def test_model(name, training):
     model, inputs, layers = MODELS[name]()
-    inputs, wrap = shortened(inputs), Rebuilt()
+    inputs, wrap, reports = shortened(inputs), Rebuilt(), NewReports()
     got, want = (step(model, run, inputs, training) for run in (wrap(model), model))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert all(x.stopped_by is None and x.enodes < 12 * x.before.nodes for x in reports)
     if name in UNFUSED:
         assert (wrap.operators[FUSED], wrap.operators[f"{FUSED}_backward"]) == (
             layers,
