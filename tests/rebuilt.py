@@ -27,6 +27,11 @@ def operators(*graphs):
     return found + Counter(ours | {f"{FUSED}_backward": found["attention_backward"]})
 
 
+def unlinked(x):
+    """Inductor's results may share storage, but autograd takes none of them for a view."""
+    return x.data if isinstance(x, torch.Tensor) and x._is_view() else x
+
+
 class Rebuilt:
     """`Rebuilt()(fn)` is `fn` compiled by both stages, under `strict`."""
 
@@ -56,7 +61,7 @@ class Rebuilt:
 
         def run(graph, _):
             self.graphs.append(graph)
-            return make_boxed_func(graph)
+            return make_boxed_func(lambda *inputs: list(map(unlinked, graph(*inputs))))
 
         def partition(graph, *args, **kwargs):
             return min_cut_rematerialization_partition(joint(graph), *args, **kwargs)

@@ -80,9 +80,12 @@ def test_the_backward_is_timed_where_there_is_one(timed, grad):
     assert ("attention_backward" in names) == grad
 
 
-def test_a_joint_graph_times_the_kernels_own_backward(timed):
+@pytest.mark.parametrize("backward", ["attention_backward", f"{FUSED}_backward"])
+def test_a_joint_graph_times_the_kernels_own_backward(timed, backward, request):
+    if FUSED in backward:
+        request.getfixturevalue("without_native")
     assert not differences(attention(True), Rebuilt(["joint"], cost="measured"), grad=True)
-    assert f"{FUSED}_backward" in {kernel.target.overloadpacket.__name__ for kernel in timed}
+    assert backward in {kernel.target.overloadpacket.__name__ for kernel in timed}
 
 
 def test_calls_of_library_kernels_as_written(timed):

@@ -8,13 +8,21 @@ import torch.nn.functional as F
 
 from bench.workloads.spellings import CASES as SPELLINGS
 from eqsat_fx.kernels.cpu import blocked_backward
+from eqsat_fx.rewrites.attention import native
 from tests.oracle import differences
 from tests.rebuilt import FUSED, Optimized, Rebuilt
 from tests.soundness.costs import random_costs
 
 B, H, L, D = 2, 4, 48, 16
 KERNELS = f"aten.{FUSED}.default", "eqsat.attention.default", "eqsat.trained_attention.default"
+TRAINING = "training", "training on torch's kernel"
 LOWEST = torch.finfo(torch.float32).min
+
+
+@pytest.fixture
+def cheap_calls(monkeypatch):
+    """These sizes are too small to pay for the Python around our kernel."""
+    monkeypatch.setattr(native, "_CALLS", 1)
 
 
 def leaf(*shape):
@@ -52,7 +60,7 @@ def is_causal(call):
     return any(x is True for x in call.args[4:])
 
 
-@pytest.fixture(params=["inference", "training", "training on torch's kernel"])
+@pytest.fixture(params=["inference", *TRAINING])
 def on_each_kernel(request):
     """Whether to train. Inference runs on torch's, which alone needs corrections."""
     if request.param != "training":
@@ -119,7 +127,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("mask", MASKS)
-def test_left_padding_leaves_wholly_masked_rows_as_in_eager(mask, on_each_kernel):
+def test_left_padding_leaves_wholly_masked_rows_as_in_eager(mask, on_each_kernel, cheap_calls):
     def fn(q, k, v, keep):
         return MASKS[mask](q @ k.mT / 4, keep).softmax(-1).to(v.dtype) @ v
 
@@ -127,7 +135,8 @@ def test_left_padding_leaves_wholly_masked_rows_as_in_eager(mask, on_each_kernel
 
 
 @pytest.mark.parametrize("mask", ["filled with -1e9", "added lowest float", "filled twice"])
-def test_wholly_masked_rows_by_the_joint_route(mask):
+@pytest.mark.parametrize("on_each_kernel", TRAINING, indirect=True)
+def test_wholly_masked_rows_by_the_joint_route(mask, on_each_kernel, cheap_calls):
     def fn(q, k, v, keep):
         return MASKS[mask](q @ k.mT / 4, keep).softmax(-1) @ v
 
@@ -233,7 +242,7 @@ def test_causal_mask_is_proved_and_dropped(mask):
     ],
     ids=["one key further", "the past", "too small to mask"],
 )
-def test_near_miss_of_a_causal_mask(mask):
+def test_near_miss_of_a_causal_mask(mask, cheap_calls):
     call = assert_fused(lambda: (lambda q, k, v: mask(q @ k.mT / 4).softmax(-1) @ v, qkv()), True)
     assert not is_causal(call)
 
@@ -315,7 +324,7 @@ def test_users_own_call_is_improved(training):
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_users_own_call_leaves_the_slow_path(training):
+def test_users_own_call_leaves_the_slow_path(training, cheap_calls):
     def make():
         keep = torch.rand(L, L) > 0.5
         keep[3] = False
