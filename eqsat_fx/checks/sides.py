@@ -128,11 +128,17 @@ class Cutter:
         )
 
     def _twins(self, operands: Sequence[fx.Node]) -> dict[fx.Node, fx.Node]:
-        """Unknown nodes that are the same as an earlier one, as two reads of an attribute are."""
+        """Nodes that are the same as an earlier one, as two reads of an attribute are."""
+
+        def key(x: fx.Node) -> object:
+            if _picks(x) and isinstance(x.args[1], int):
+                return x.args
+            if x in self.known:  # a false rule may have joined its e-class to another's
+                return x
+            return x.target if x.op == "get_attr" else self.terms[x].eclass
+
         first: dict[object, fx.Node] = {}
-        unknown = [x for x in operands if x not in self.known]
-        keys = (x.target if x.op == "get_attr" else self.terms[x].eclass for x in unknown)
-        found = {x: first.setdefault(key, x) for x, key in zip(unknown, keys, strict=True)}
+        found = {x: first.setdefault(key(x), x) for x in operands}
         return {x: same for x, same in found.items() if x is not same}
 
     def _upstream(

@@ -224,3 +224,18 @@ def test_an_index_that_only_the_new_side_reads_raises_no_alarm():
             report = eqsat_fx.optimize(traced, args, strict=True).report
         rules.update(rule for rewrite in report.rewrites for rule in rewrite.rules)
     assert "merge_siblings" in rules
+
+
+def test_two_reads_of_one_piece_get_the_same_operand():
+    def fn(x):
+        pieces = x.split(4, 1)
+        first = pieces[0]
+        return first.transpose(0, 1), torch.cat([first, pieces[0]], 1), pieces[2]
+
+    x, checked = torch.randn(2, 12, requires_grad=True), 0
+    for seed in range(8):
+        with random_costs(seed):
+            result = eqsat_fx.optimize(torch.fx.symbolic_trace(fn), [x], strict=True)
+        torch.testing.assert_close(result.module(x), fn(x))
+        checked += result.report.checks.checked if result.report.checks else 0
+    assert checked
