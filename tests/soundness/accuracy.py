@@ -12,14 +12,16 @@ aten = torch.ops.aten
 
 
 class NotingOverflow(TorchDispatchMode):
-    """An exponential that overflows even float64 leaves nothing to measure an error against."""
+    """Notes an infinity or a NaN that an exponential, or else a matmul, makes of finite numbers."""
 
-    happened = False
+    in_exponential = in_matmul = False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         if func is aten.exp.default:
-            self.happened |= bool((result.isinf() & args[0].isfinite()).any())
+            self.in_exponential |= bool((result.isinf() & args[0].isfinite()).any())
+        if func in (aten.mm.default, aten.bmm.default) and not result.isfinite().all():
+            self.in_matmul |= all(x.isfinite().all() for x in args)
         return result
 
 
@@ -90,7 +92,7 @@ def inaccuracies(eager, want, got, coarsest):
         return []
     with NotingOverflow() as overflow:
         eager(exactly=True)
-    if overflow.happened:
+    if overflow.in_exponential:  # even in float64, so there is nothing to measure an error against
         return _inaccuracies(want, want, got, [], digits=False)
     nudges = [1 + i / NUDGES for i in range(NUDGES)]
     truths = [eager(nudge=x, exactly=True) for x in nudges]

@@ -29,7 +29,7 @@ from eqsat_fx.rewrites.target import calibration
 from tests.oracle import observe
 from tests.rebuilt import Rebuilt
 from tests.soundness import masked, motifs
-from tests.soundness.accuracy import inaccuracies
+from tests.soundness.accuracy import NotingOverflow, inaccuracies
 from tests.soundness.costs import random_costs
 from tests.soundness.programs import N, Program
 from tests.soundness.symbolic import GuardFails, SymbolicTrace
@@ -239,7 +239,13 @@ class Runner:
             if case.hostile and tolerance:
                 found += inaccuracies(partial(case.observed, n=n), want, got, case.program.coarsest)
                 continue
-            for name, eager in want[0].items() if case.discards else ():
+            may_be_finite = case.discards
+            if tolerance and mismatches(want, got, tolerance):
+                # Whether a sum overflows on the way depends on the order of its terms.
+                with NotingOverflow() as overflow:
+                    case.observed(n=n)
+                may_be_finite |= overflow.in_matmul
+            for name, eager in want[0].items() if may_be_finite else ():
                 if name in got[0] and got[0][name].shape == eager.shape:
                     got[0][name] = got[0][name].where(eager.isfinite(), eager)
             differing = mismatches(want, got, tolerance)
