@@ -162,9 +162,11 @@ def move_scale(product: Term, scaled: Term) -> Equalities:
                 yield product, scale(contract(a, c, f.coupled), s).arranged(f.result)
         elif enables or c.spans(axes):
             folds = c.term.facts.frozen and s.term.facts.frozen
+            # Frozen work is free, but an outer product of two weights is no less large for that.
+            is_small = _size(union(c.axes, axes)) <= _size(g.result)
             if (
-                folds
-                or (enables and _size(union(c.axes, axes)) <= _size(g.result))
+                (folds and c.spans(axes))
+                or ((enables or folds) and is_small)
                 or (own_loop and 4 * _size(c.axes) <= _size(g.result))
             ):
                 yield product, contract(a, scale(c, s), f.coupled).arranged(f.result)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import eqsat_fx
+from eqsat_fx.rewrites.laws import accuracy
 from tests.oracle import differences
 from tests.rebuilt import Optimized
 
@@ -143,6 +144,17 @@ def test_batch_norm_folds_into_frozen_weights(kernel):
     torch.testing.assert_close(result.module(x), model(x))
     assert "aten.mul" not in result.module.code
     assert "batch_norm" not in result.module.code
+
+
+def test_two_frozen_matrices_are_not_multiplied_out(monkeypatch):
+    """Frozen work is free, and it is carried out to see if it stays in range."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(n, 64, bias=False) for n in (48, 64)))
+    model.forward = lambda x: model[1](x[:, None] * model[0].weight.T)
+    x, sizes, value = torch.randn(4, 64), [0], accuracy._value
+    monkeypatch.setattr(accuracy, "_value", lambda t, *a: sizes.append(t.numel) or value(t, *a))
+    result = eqsat_fx.optimize(model, (x,), freeze=True, strict=True)
+    torch.testing.assert_close(result.module(x), model(x))
+    assert max(sizes) <= 4 * 48 * 64
 
 
 def test_projected_rows_are_gathered_whole():
