@@ -139,7 +139,7 @@ class Handover:
             "post_grad_custom_post_pass": (_PostGradPass, before_lowering),
         }
         if matching:
-            post_grad = partial(self._apply, patterns.post_grad)
+            post_grad = partial(self._apply, partial(patterns.post_grad, accurate=accurate))
             hooks["post_grad_custom_pre_pass"] = _PostGradPass, post_grad
         # Its folding of uniform tensors turns `x * 0` into 0, and `x + 0` into an alias of `x`.
         patches = {"joint_graph_constant_folding": False, **patches}

@@ -16,7 +16,7 @@ from eqsat_fx.rewrites.terms.tensors import tensors_in
 _SOUND = {
     *("pointless_view", "pointless_view_pair", "pointless_permute_pair", "fix_iota_device"),
     *("bmm_to_mm", "scatter_upon_const_tensor", "mm_plus_mm", "prepare_softmax_pattern"),
-    *("addmm", "unfuse_bias_add_to_pointwise", "reuse_partial"),
+    *("unfuse_bias_add_to_pointwise", "reuse_partial"),
     *("randperm_index_pattern", "randperm_index_add_pattern"),
     *("e8m0_rceil_pattern", "e8m0_rceil_log2_pattern"),
 }
@@ -24,6 +24,8 @@ _SOUND_MODULES = ("mkldnn_fusion", "quantization")
 """All that they register are lowerings to library kernels."""
 _PADDING = {"mm_pattern", "bmm_pattern", "addmm_pattern"}
 """They pad for a GPU alone, yet merely trying them can put a guard on a size."""
+_ADDING_IN = {"addmm"}
+"""On a CPU it rounds each term of a matmul at the size of what the program adds afterwards."""
 _REPLACED_JOINT = (
     "_sfdp_pattern",
     "mul_softmax_pattern",
@@ -41,16 +43,21 @@ def joint(graph: fx.Graph) -> list[Callable[[fx.Graph], Any]]:
     return _sound(inductor.joint_patterns(), _REPLACED_JOINT, graph)
 
 
-def post_grad(graph: fx.Graph, *, complete: bool = True) -> list[Callable[[fx.Graph], Any]]:
+def post_grad(
+    graph: fx.Graph, *, complete: bool = True, accurate: bool = True
+) -> list[Callable[[fx.Graph], Any]]:
     """Unless `complete`, without those that are slow to register."""
     tidying, passes = inductor.post_grad_patterns(complete=complete)
-    return [*tidying, *_sound(passes, _REPLACED_POST_GRAD, graph)]
+    return [*tidying, *_sound(passes, _REPLACED_POST_GRAD, graph, accurate=accurate)]
 
 
-def _sound(passes: Sequence[Any], replaced: tuple[str, ...], graph: fx.Graph) -> list[Any]:
+def _sound(
+    passes: Sequence[Any], replaced: tuple[str, ...], graph: fx.Graph, *, accurate: bool = True
+) -> list[Any]:
     """Copies of Inductor's pattern passes, so that other compiles keep the originals."""
     on_cpu = all(x.is_cpu for node in graph.nodes for x in tensors_in(value_of(node)))
     wanted = _SOUND if on_cpu else _SOUND | _PADDING
+    wanted = wanted if on_cpu and accurate else wanted | _ADDING_IN
     copies, left_out = [], set()
     for original in passes:
         sound = copy.copy(original)
@@ -87,7 +94,8 @@ def _wary(entry: Any) -> Any:
 def _check_names(left_out: Collection[str], replaced: tuple[str, ...]) -> None:
     """A pattern that is only new or only gone is no surprise. Both at once may be a new name."""
     gone = [prefix for prefix in replaced if not any(x.startswith(prefix) for x in left_out)]
-    new = sorted(x for x in left_out if not x.startswith(replaced) and x not in _PADDING)
+    known = _PADDING | _ADDING_IN
+    new = sorted(x for x in left_out if not x.startswith(replaced) and x not in known)
     if gone and new:
         raise AttributeError(f"Inductor has no pattern {gone[0]!r}, and has the unknown {new}")
 

@@ -292,3 +292,11 @@ def standardised_input_far_from_origin():
     weights = [torch.full((64,), 1e5), torch.rand(64) + 0.5, values(64)]
     x = values(4096, 64, shift=1e5)
     return (lambda x, mean, spread, b: (x - mean) / spread + b), [x], weights
+
+
+@case
+def update_of_a_residual_far_from_origin():
+    def fn(h, x, w):
+        return (h + x @ w) - h.round()
+
+    return fn, [values(2, 48, shift=1e4), values(2, 1024)], [values(1024, 48, scale=1 / 32)]
