@@ -198,11 +198,18 @@ def test_portable_result_has_no_operator_of_ours(offered):
         (lambda x, w, b: x @ w + b, (X, (2, *W), (2, 9, 1)), "baddbmm"),
     ],
 )
-@pytest.mark.parametrize("seconds", [0.0, 1.0])
-def test_without_a_kernel_cost_decides_on_addmm(withheld, fn, shapes, call, seconds):
-    optimized = Optimized(cost=lambda op: seconds if op.name == "addmm" else op.seconds)
+@pytest.mark.parametrize(("seconds", "fast"), [(0.0, True), (1.0, True), (0.0, False)])
+def test_with_fast_numerics_cost_decides_on_addmm(withheld, fn, shapes, call, seconds, fast):
+    options = {"numerics": "fast"} if fast else {}
+    optimized = Optimized(cost=lambda op: seconds if op.name == "addmm" else op.seconds, **options)
     assert not differences(case(fn, *shapes), optimized, True)
-    assert optimized.operators[call] == (seconds == 0)
+    assert optimized.operators[call] == (fast and seconds == 0)
+
+
+def test_the_programs_own_bias_goes_back_into_addmm(withheld):
+    optimized = Optimized(cost=lambda op: 0 if op.name == "addmm" else op.seconds + 1e-6)
+    assert not differences(case(lambda x, w, b: F.linear(x, w.T, b)[:1], X, W, B), optimized, True)
+    assert optimized.operators["addmm"] == 1 and not optimized.operators["linear"]
 
 
 @pytest.mark.parametrize("grad", [False, True])
