@@ -1,5 +1,6 @@
 """Turns down what pays in the example, yet needs far more memory, or far more time elsewhere."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate
@@ -8,7 +9,10 @@ from eqsat_fx.choose.forecast import Difference, Forecast
 from eqsat_fx.choose.lifetimes import Buffer
 from eqsat_fx.choose.prices import Choice, Priced
 from eqsat_fx.choose.probes import Probe
+from eqsat_fx.extract.cost.analytic import paging
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.operators.packing import Live
+from eqsat_fx.rewrites.terms.sizes import counts_in
 from eqsat_fx.rewrites.terms.term import Term
 
 TOLERANCE = 1.15
@@ -48,9 +52,29 @@ def _too_slow_when_full(choice: Choice, priced: Priced, forecast: Forecast) -> s
         return set()
     full = forecast.probes.corners[0]
     limit = FULL_TOLERANCE * forecast.written_seconds(full)
-    if forecast.seconds(choice.chosen.values(), full) <= limit:
+    packed = forecast.seconds(choice.chosen.values(), full)
+    if packed + _lost_reuse(choice, full, forecast) <= limit:
         return set()
     return {term for term in priced.terms if isinstance(term.op, Live)}
+
+
+def _lost_reuse(choice: Choice, full: Probe, forecast: Forecast) -> float:
+    """Inductor reuses a freed buffer of the same size, but never for another count of rows.
+
+    So the chunks of a loop share one buffer as written, and each takes new pages once packed.
+    """
+    known, lost = setting.current(), 0.0
+    if not known.for_inductor or len(known.counts) < 2:
+        return lost
+    alike: dict[float, list[Buffer]] = defaultdict(list)
+    for buffer in sorted(forecast.buffers(choice.chosen), key=lambda x: x.first):
+        if buffer.term.dtype and counts_in([buffer.term.numel]):
+            size = forecast.nbytes(buffer, full)
+            if seconds := paging(size, size, known.target.on(buffer.term.device)):
+                freed = {x.term.numel for x in alike[size] if x.last < buffer.first}
+                lost += seconds * bool(freed and buffer.term.numel not in freed)
+                alike[size].append(buffer)
+    return lost
 
 
 def _too_slow(differences: list[Difference], forecast: Forecast) -> Iterator[Term]:

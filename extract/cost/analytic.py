@@ -35,6 +35,12 @@ _FRESH_SHARES = (6e6, 0.23), (2**25, 0.77)
 """From these sizes on, so much more of a new buffer comes from the operating system."""
 
 
+def paging(written: float, largest: float, target: Target) -> float:
+    """The seconds of the page faults in new buffers, by their bytes and those of the largest."""
+    fresh = written * sum(share for size, share in _FRESH_SHARES if largest >= size)
+    return fresh / target.rates.fresh_memory
+
+
 def seconds(work: Work, dtype: torch.dtype, target: Target) -> float:
     rates, is_cpu = target.rates, target.device == "cpu"
     fixed = _CPU if is_cpu else _GPU
@@ -53,8 +59,7 @@ def seconds(work: Work, dtype: torch.dtype, target: Target) -> float:
     lanes = target.vector_bytes / (8 if dtype == torch.float64 else 4)
     compute = work.operations / lanes / rates.vectors + sum(map(multiplying, work.matmuls))
     largest = max(work.scratch, work.written - work.scratch)
-    fresh = work.written * sum(share for size, share in _FRESH_SHARES if largest >= size)
-    traffic = moving(work.read) + moving(work.written) + fresh / rates.fresh_memory
+    traffic = moving(work.read) + moving(work.written) + paging(work.written, largest, target)
     # On a GPU arithmetic hides memory traffic. A short kernel runs on one thread.
     busy = compute + traffic if is_cpu else max(compute, traffic)
     busy = min(busy * target.threads, busy + fixed.fork * (work.loops + work.calls))

@@ -263,3 +263,14 @@ def test_a_half_product_becomes_a_matmul_only_with_the_instructions(instructions
     (graph,) = backend.graphs
     products = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
     assert any(x.meta["val"].dtype == torch.float16 for x in products) == instructions
+
+
+def test_chunks_that_share_a_buffer_are_not_each_packed_to_their_own_count():
+    def loss(x, w, labels):
+        chunks = zip(x.split(512), labels.split(512))
+        return sum(F.cross_entropy(rows @ w.T, t, reduction="sum") for rows, t in chunks)
+
+    args = torch.randn(2048, 32), torch.randn(16384, 32), torch.randint(16384, (2048,))
+    rebuilt = Rebuilt(skip=["loss"])
+    torch.testing.assert_close(rebuilt(loss)(*args), loss(*args))
+    assert rebuilt.operators["nonzero"] <= 1
