@@ -33,6 +33,7 @@ def onednn(plain_cpu, monkeypatch):
 @pytest.fixture
 def own_matmul(plain_cpu, monkeypatch):
     monkeypatch.setattr(calibration, "rates", rates_with(**FAST_NATIVE))
+    monkeypatch.setattr("eqsat_fx.rewrites.operators.native_matmul.HANDLING", 0)
 
 
 @pytest.fixture

@@ -25,6 +25,9 @@ _CALLS = 3
 """A call from Python, in those of a library kernel."""
 _PACKING = 6
 """Copying the weights into panels takes as long as multiplying so many rows."""
+HANDLING, _TIMED_DEPTH = 32, 768
+"""Moving an element from its tile to the result, in additions. The timed rates hold that for sums
+of the second length, so only shorter ones are charged."""
 
 
 def has_native_matmul(product: Term, plan: Plan) -> bool:
@@ -67,9 +70,11 @@ class NativeMatmul(MatmulEpilogue):
         numel, lanes = hint(self.signature.numel), setting.current().target.vector_bytes // 4
         rate = _lead(size.m) * (1 + self.is_packed * _PACKING / max(size.m, THIN_ROWS))
         steps = [step.function for step in parse(self.epilogue).steps.values()]
+        each: float = sum(min(steps_of(name), steps_of("gelu")) for name in steps)
+        each += HANDLING * max(1 - size.k / _TIMED_DEPTH, 0)
         return Work(
             (size._replace(n=-(-size.n // lanes) * lanes, rate=rate),) * self.products,
-            operations=numel * sum(min(steps_of(name), steps_of("gelu")) for name in steps),
+            operations=numel * each,
             read=sum(operand.nbytes for operand in term.operands),
             written=4 * numel * len(self.results),
             calls=_CALLS,

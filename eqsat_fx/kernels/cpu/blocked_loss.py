@@ -119,7 +119,11 @@ class _Pass:
         """Writes the block's log-probabilities, and the tanh of its logits if they have a cap."""
         for tile in self.tiles:
             weight, bias = self.weight[tile].T, None if self.bias is None else self.bias[tile]
-            if bias is None or bias.dtype == hidden.dtype:
+            if hidden.dtype == self.wide and not self.onednn:
+                # In place, since the allocator may hand a tile's pages back at each step.
+                logits = torch.mm(hidden, weight, out=logp[:, tile])
+                logits = logits if bias is None else logits.add_(bias)
+            elif bias is None or bias.dtype == hidden.dtype:
                 logits = self._product(hidden, weight, bias).to(self.wide)
             else:
                 logits = self._product(hidden, weight).to(self.wide).add_(bias)

@@ -9,9 +9,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import eqsat_fx
-from eqsat_fx.rewrites.operators import native
+from eqsat_fx.rewrites.operators import native, native_matmul
+from eqsat_fx.rewrites.operators.native_matmul import HANDLING
+from eqsat_fx.rewrites.target import calibration
+from eqsat_fx.rewrites.target.description import reference
 from tests.oracle import differences
 from tests.rebuilt import Optimized, Rebuilt
+from tests.targets import rates_with
 
 pytestmark = pytest.mark.usefixtures("own_matmul")
 
@@ -194,3 +198,13 @@ def test_the_weights_of_a_norm_are_no_mask_of_channels(trainable, without_native
     rebuilt = Rebuilt()
     assert differences(lambda: (model, [torch.randn(1, 512, 28, 28)]), rebuilt, False) == []
     assert not rebuilt.operators["nonzero"]
+
+
+@pytest.mark.parametrize(("depth", "is_ours"), [(8, False), (768, True)])
+def test_a_small_lead_does_not_pay_for_short_sums(depth, is_ours, monkeypatch):
+    rate = reference("cpu").rates.float32
+    monkeypatch.setattr(native_matmul, "HANDLING", HANDLING)
+    monkeypatch.setattr(calibration, "rates", rates_with(native=1.2 * rate, native_thin=rate))
+    rebuilt, args = Rebuilt(), (torch.randn(512, depth), torch.randn(depth, 512) / 32)
+    assert not differences(lambda: (lambda x, w: (x @ w).relu(), args), rebuilt, False)
+    assert bool(rebuilt.operators["fused_matmul"]) == is_ours
