@@ -23,6 +23,7 @@ from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import attribute, is_outermost, value_of
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses import demand
+from eqsat_fx.rewrites.analyses.biases import mark_biases
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import CPU, Symbol
 from eqsat_fx.rewrites.operators.dropout import Dropout, draws
@@ -70,7 +71,7 @@ def encode(
             encoder.add(node, traces.get(node))
     readers_first = egraph.terms[::-1]
     translated = [term for term in readers_first if not getattr(term.op, "parts", None)]
-    for mark in (demand.mark_needed, demand.mark_summed_away, demand.mark_pieces):
+    for mark in (demand.mark_needed, demand.mark_summed_away, demand.mark_pieces, mark_biases):
         mark(translated)
     demand.mark_detached(readers_first)
     results = (encoded.terms[node] for node in encoded.effects.escaping)

@@ -13,13 +13,13 @@ from eqsat_fx.rewrites.operators.pointwise import Bias, add, mul, rounds_early
 from eqsat_fx.rewrites.operators.reductions import total
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, extent, fresh, leaves, union, without
-from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, opened, source
+from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, opened
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Matmul, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
-_BIAS = "the program's own addmm starts its sums from it"
+ADDS_BIAS = "the addition in an addmm of the program's, whose sums have the length "
 
 
 class Plan(NamedTuple):
@@ -155,16 +155,6 @@ def _addmm(call: Call, bias: Shaped, a: Shaped, b: Shaped, *, beta: Any, alpha: 
     scaled = mul(product, alpha)
     if not beta:
         return scaled.arranged(dims)
-    if not is_bias(bias.term):
-        source(bias.term).eclass.marks += (_BIAS,)
     biased = add(scaled, mul(bias.aligned(dims), beta))
+    biased.term.marks += (f"{ADDS_BIAS}{a.shape[-1]}",) * (type(a.shape[-1]) is int)
     return (Bias.marked(biased) if rounds_early(call.dtype) else biased).arranged(dims)
-
-
-def is_bias(term: Term, depth: int = 4) -> bool:
-    """True for what the program passes to `addmm` or `linear`, also cut, joined or scaled."""
-    term = source(term)
-    if _BIAS in term.eclass.marks:
-        return True
-    passes = depth and term.op.name in ("slice", "concat", "gather", "pack", "cast", "mul", "div")
-    return any(is_bias(x, depth - 1) for x in term.operands if passes)

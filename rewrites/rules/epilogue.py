@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from eqsat_fx.kernels.epilogues import Epilogue, parse
 from eqsat_fx.kernels.triton import autotune
 from eqsat_fx.rewrites import setting
+from eqsat_fx.rewrites.analyses.biases import is_bias
 from eqsat_fx.rewrites.analyses.chains import Chain, readers_of
 from eqsat_fx.rewrites.attention.partial import Scores
 from eqsat_fx.rewrites.conditions import Refusal, where, worth
@@ -20,7 +21,7 @@ from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
 from eqsat_fx.rewrites.laws.losses import REFUSED, Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, Match
 from eqsat_fx.rewrites.operators.constants import number
-from eqsat_fx.rewrites.operators.contraction import Contract, is_bias, on_pixels, plan
+from eqsat_fx.rewrites.operators.contraction import Contract, on_pixels, plan
 from eqsat_fx.rewrites.operators.convolution import Convolve
 from eqsat_fx.rewrites.operators.epilogue import (
     Accumulator,
@@ -31,7 +32,7 @@ from eqsat_fx.rewrites.operators.epilogue import (
 from eqsat_fx.rewrites.operators.native_convolution import NativeConvolution, is_on_images
 from eqsat_fx.rewrites.operators.native_matmul import NativeMatmul, has_native_matmul, native_matmul
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
-from eqsat_fx.rewrites.terms.axes import among, leaves
+from eqsat_fx.rewrites.terms.axes import among, extent, leaves
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
 from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
@@ -63,11 +64,11 @@ def summands(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Ind
 
 
 def _with_bias(y: Indexed, product: Term, bias: Indexed, scale: float) -> Indexed:
-    # A CPU's library adds the terms of a sum to the bias, and so rounds each at the bias's size.
-    rounds_often = product.device.type == "cpu" and product.dtype.itemsize >= 4
-    where(not (rounds_often and setting.current().accurate) or is_bias(bias.term), REFUSED)
     _, (x, w), _, over = y.open(product)
     groups = plan(x.axes, w.axes, over)
+    if product.device.type == "cpu" and product.dtype.itemsize >= 4 and setting.current().accurate:
+        length = extent(groups.k)
+        where(type(length) is int and is_bias(bias.term, length), REFUSED)
     for group in groups[:3]:
         where(among(group, bias.axes) in ([], leaves(group)), "the bias needs a copy")
     return add_matmul(groups, x, w, bias, scale)

@@ -176,7 +176,7 @@ class Term(Generic[Op]):
         self.is_batched = False
         """Descends from a batching step. Batching it again would never end."""
         self.marks: tuple[str, ...] = ()
-        """Left by a rule, to spare later ones work that cannot pay. They never decide legality."""
+        """Left by a rule or an analysis for later rules. They never decide what is equal."""
 
     @property
     def eclass(self) -> Term:

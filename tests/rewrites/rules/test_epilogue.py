@@ -12,7 +12,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from eqsat_fx import pipeline
+from eqsat_fx import optimize, pipeline
 from eqsat_fx.inputs.graph import job_for
 from eqsat_fx.kernels.triton import autotune
 from eqsat_fx.options import Options
@@ -210,6 +210,28 @@ def test_the_programs_own_bias_goes_back_into_addmm(withheld):
     optimized = Optimized(cost=lambda op: 0 if op.name == "addmm" else op.seconds + 1e-6)
     assert not differences(case(lambda x, w, b: F.linear(x, w.T, b)[:1], X, W, B), optimized, True)
     assert optimized.operators["addmm"] == 1 and not optimized.operators["linear"]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda h, x, w, u, v, b: (h + x @ w, torch.addmm(h, u, v)),
+        lambda h, x, w, u, v, b: (h + x @ w, torch.addmm(h, x.flip(1), w)),
+        lambda h, x, w, u, v, b: (h * b + x @ w, torch.addmm(b, x.flip(1), w)),
+        lambda h, x, w, u, v, b: (torch.cat([h[0, :40], b[:8]]) + x @ w, torch.addmm(b, u, v)),
+        lambda h, x, w, u, v, b: (torch.addmm(h, u, v) + x @ w,),
+    ],
+    ids=["bias_of_a_short_sum", "bias_of_a_long_sum", "times_a_bias", "beside_a_bias", "chained"],
+)
+def test_what_is_added_after_a_long_sum_stays_out_of_addmm(withheld, fn):
+    torch.manual_seed(0)
+    h, x, w, u, v, b = map(torch.randn, [(1, 48), (1, 1024), (1024, 48), (1, 8), (8, 48), (48,)])
+    inputs = h + 1e4, x, w / 32, u, v, b
+    options = {"cost": lambda op: 0 if op.name == "addmm" else op.seconds + 1e-6, "strict": True}
+    optimized = optimize(fn, inputs, **options).module
+    exact = fn(*(x.double() for x in inputs))[0]
+    ours, eagers = ((run(*inputs)[0] - exact).abs().max() for run in (optimized, fn))
+    assert ours <= 4 * eagers
 
 
 @pytest.mark.parametrize("grad", [False, True])
