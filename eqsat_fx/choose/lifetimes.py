@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
+from eqsat_fx.choose.checkpoints import is_recomputed
 from eqsat_fx.encode.original import Original
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.rewrites.operators.contraction import Contract
@@ -19,7 +19,6 @@ from eqsat_fx.walk import reached
 
 MOST_READS = 4
 """Inductor stores a value that it would otherwise compute from more buffers than this."""
-_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _SAVING_NOTHING = ("add", "sub", "neg", "cast", "sum", "mean", "concat", "gather", "copy")
 
 
@@ -108,7 +107,7 @@ def _steps(schedule: Mapping[Term, fx.Node]) -> list[_Step]:
     """What a checkpoint computes again is there twice."""
     steps: list[_Step] = []
     latest: dict[Term, _Step] = {}
-    checkpoint: dict[Term, object] = {}
+    checkpoint: dict[Term, int] = {}
     dropped: dict[Term, int] = {}
     in_backward = False
 
@@ -126,11 +125,11 @@ def _steps(schedule: Mapping[Term, fx.Node]) -> list[_Step]:
                 del dropped[again.eclass]
                 run(again)
         else:
-            own = checkpoint[term.eclass] = place.meta.get("ac_graph_id")
+            own = checkpoint[term.eclass] = place.meta.get("ac_graph_id", -1)
             for x in term.operands:
-                if checkpoint.get(x) != own and own is not None:
-                    dropped.pop(x, None)  # it passes from one checkpoint to the next
-            if place.meta.get("recompute") in _RECOMPUTED:
+                if checkpoint.get(x, -1) < own:
+                    dropped.pop(x, None)  # it passes from one checkpoint to a later one
+            if is_recomputed(place):
                 dropped[term.eclass] = len(steps)
         run(term)
     return steps

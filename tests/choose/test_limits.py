@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -209,6 +210,33 @@ def test_chunks_are_batched_only_where_memory_allows(training):
 
 def test_checkpointed_chunks_stay_apart():
     assert chunked(2048, 8192, lambda *args: checkpoint(*args, use_reentrant=False), True) == 512
+
+
+def most_alive(module, numel):
+    """How many storages of `numel` elements or more are in use at once."""
+    spans = {}
+    for now, node in enumerate(module.graph.nodes):
+        for x in tree_leaves([n.meta.get("val") for n in (node, *node.all_input_nodes)]):
+            if isinstance(x, torch.Tensor) and x.numel() >= numel:
+                spans.setdefault(x.untyped_storage()._cdata, []).append(now)
+    return max(sum(x[0] <= now <= x[-1] for x in spans.values()) for now in range(now))
+
+
+def test_checkpointed_chunks_are_recomputed_one_at_a_time():
+    """A batch of their rows' sums would have the backward compute all the logits first."""
+    chunks, rows, vocabulary = 16, 128, 16384
+
+    def loss(x, w, labels):
+        return F.cross_entropy(x @ w, labels, reduction="sum")
+
+    def model(x, w, labels):
+        pieces = zip(x.split(rows), labels.split(rows))
+        return sum(checkpoint(loss, a, w, b, use_reentrant=False) for a, b in pieces)
+
+    x, w = torch.randn(chunks * rows, 2), torch.randn(2, vocabulary, requires_grad=True)
+    backend = Rebuilt(cost=lambda op: op.kernels + op.bytes * 1e-9)
+    backend(model)(x, w, torch.randint(vocabulary, [len(x)])).backward()
+    assert most_alive(backend.graphs[1], rows * vocabulary) < chunks // 2
 
 
 def appending(x, w):
