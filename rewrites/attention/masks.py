@@ -244,6 +244,9 @@ def _with_shares(masking: Masking, parts: Parts, peak: Indexed) -> Masking:
     absorbed = _absorbs(peak, step, parts)
     if setting.current().accurate:
         large = compare("gt", pointwise(aten.abs.default, peak), _BLURRED / step)
+        if parts.is_filled and parts.recipe.fill > -math.inf:
+            # Eager rounds a score that a mask is added to, but its filled ones tie exactly.
+            large = disjunction(large, compare("lt", _kept_peak(parts.bias, parts), peak))
         mask = _shifted(mask, if_else(conjunction(large, negation(absorbed)), peak, 0))
     ties = total(cast(compare("eq", parts.bias, peak), torch.float32), parts.keys)
     share = if_else(absorbed, pointwise(aten.reciprocal.default, ties), 1)
@@ -319,9 +322,13 @@ def _greatest_score(parts: Parts, kept: Axes) -> Indexed:
     return mul(mul(longest(parts.q), longest(parts.k)), abs(parts.recipe.scale))
 
 
-def _dead(bias: Indexed, parts: Parts) -> Indexed:
+def _kept_peak(bias: Indexed, parts: Parts) -> Indexed:
     kept = if_else(parts.keep, bias, -math.inf) if parts.is_filled else bias
-    dead = compare("lt", reduce("amax", kept, among(kept.axes, parts.keys)), -MODERATE)
+    return reduce("amax", kept, among(kept.axes, parts.keys))
+
+
+def _dead(bias: Indexed, parts: Parts) -> Indexed:
+    dead = compare("lt", _kept_peak(bias, parts), -MODERATE)
     return (
         disjunction(dead, anywhere(_lifts(bias, parts), parts.keys))
         if parts.may_be_lifted

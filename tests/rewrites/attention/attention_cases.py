@@ -221,6 +221,18 @@ def nan_in_the_queries_and_keys_of_padding():
 
 
 @case
+def an_empty_item_filled_after_an_added_mask():
+    """Its filled scores tie exactly, where a logsumexp near -1e4 has three digits."""
+
+    def fn(q, k, v, mask, real):
+        return (q @ k.mT / 4 + mask).where(real, -1e4).softmax(-1) @ v
+
+    q, k, v = qkv(dtype=F32)
+    mask = torch.zeros(64, 64).masked_fill(future(q, k), -math.inf)
+    return fn, [q, k, v, mask, (torch.arange(len(q)) > 0).view(-1, 1, 1, 1)]
+
+
+@case
 def hidden_scores_that_outweigh_their_fill():
     """Two documents in one sequence. The keys and values of the second are huge."""
     q, k, v = qkv(dtype=F32)
