@@ -158,7 +158,8 @@ class _Law:
     def _pays_for(self, arguments: Sequence[Shaped]) -> bool:
         def ask(pays: Condition) -> bool:
             with internals.FakeTensorMode():
-                return bool(pays(*(blank(x.term, list(map(hint, x.shape))) for x in arguments)))
+                tensors = (blank(x.term, list(map(hint, x.shape))) for x in arguments)
+                return bool(pays(*map(_as_seen, tensors, arguments)))
 
         return not self.pays or once(self.pays, arguments, partial(ask, self.pays))
 
@@ -206,7 +207,7 @@ class _Law:
             return True
         # The engine's thread records no guards, and a guard is how a branch shows.
         with ThreadPoolExecutor(1) as thread:
-            key = self.when, self.before, self.after
+            key = self.when, self.before, self.after, *(x.term.requires_grad for x in arguments)
             return once(
                 key, arguments, lambda: thread.submit(self._probe, arguments, sizes).result()
             )
@@ -221,7 +222,7 @@ class _Law:
             sizes[size] = mode.from_tensor(like, symbolic_context=dynamic).size(0)
         with mode:
             tensors = [blank(x.term, [sizes.get(s, s) for s in x.shape]) for x in arguments]
-            holds = bool(self.when(*tensors)) if self.when else True
+            holds = bool(self.when(*map(_as_seen, tensors, arguments))) if self.when else True
             if holds and sizes:
                 try:
                     self.before(*tensors)
@@ -245,3 +246,8 @@ def _culprit(function: Function, arguments: list[Shaped]) -> str | None:
         except Refusal:
             return f"the optimizer does not look inside {call.target}"
     return None
+
+
+def _as_seen(tensor: torch.Tensor, argument: Shaped) -> torch.Tensor:
+    """What a condition is given. The two sides may write to theirs, so those need no gradient."""
+    return tensor.detach().requires_grad_(argument.term.requires_grad)

@@ -22,7 +22,10 @@ def tanh_as_sigmoid(x: Tensor) -> Tensor:
     return 2 * (2 * x).sigmoid()
 
 
-@activation(lambda x: 1 - x.tanh() * x.tanh())
+# For a backward graph. Its own gradient would cancel near 0, where the left side's does not.
+@activation(
+    lambda x: 1 - x.tanh() * x.tanh(), when=lambda x: x.dtype.itemsize >= 4 and not x.requires_grad
+)
 def tanh_slope(x: Tensor) -> Tensor:
     s = (2 * x).sigmoid()
     return 4 * (s * (1 - s))

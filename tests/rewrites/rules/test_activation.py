@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.oracle import differences
-from tests.rebuilt import Rebuilt
+from tests.rebuilt import Optimized, Rebuilt
 
 
 def tanhs(fn, training):
@@ -31,3 +31,13 @@ def test_no_tanh_is_left(fn, training):
 @pytest.mark.parametrize("training", [False, True])
 def test_near_miss_keeps_its_tanh(fn, training):
     assert tanhs(fn, training) > 0
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_slope_that_is_differentiated_keeps_its_digits_near_zero(training):
+    x = (1e-6 * torch.randn(256, 256)).requires_grad_(training)
+    optimized = Optimized(cost=lambda op: op.name == "tanh")
+    slope = optimized(lambda x: 1 - x.tanh() * x.tanh())(x)
+    assert bool(optimized.operators["tanh"]) == training
+    if training:
+        torch.testing.assert_close(*torch.autograd.grad(slope.sum(), x), -2 * x, atol=0, rtol=1e-5)
