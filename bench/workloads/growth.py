@@ -73,6 +73,13 @@ def loss_in_checkpointed_chunks():
 
 
 @entry(MORE)
+def heads_trained_on_one_input():
+    heads = [weight(512, 128) for _ in range(8)]
+    x = torch.randn(32768, 512, requires_grad=True)
+    return (lambda x: sum((x @ w).tanh().square().sum() for w in heads)), [(x,)]
+
+
+@entry(MORE)
 def mlp_in_chunks():
     up, down = torch.randn(32, 8192), torch.randn(8192, 32)
 

@@ -26,6 +26,9 @@ _PADDING = {"mm_pattern", "bmm_pattern", "addmm_pattern"}
 """They pad for a GPU alone, yet merely trying them can put a guard on a size."""
 _ADDING_IN = {"addmm"}
 """On a CPU it rounds each term of a matmul at the size of what the program adds afterwards."""
+_LEAST_BLOCKED, _LONGEST_SUM = 64, 1024
+"""Except on so many rows and columns, where the library rounds once for a block of 128 terms or
+more. On sums up to this length, MKL then has 2.5 times eager's error at most."""
 _REPLACED_JOINT = (
     "_sfdp_pattern",
     "mul_softmax_pattern",
@@ -56,8 +59,7 @@ def _sound(
 ) -> list[Any]:
     """Copies of Inductor's pattern passes, so that other compiles keep the originals."""
     on_cpu = all(x.is_cpu for node in graph.nodes for x in tensors_in(value_of(node)))
-    wanted = _SOUND if on_cpu else _SOUND | _PADDING
-    wanted = wanted if on_cpu and accurate else wanted | _ADDING_IN
+    wanted = _SOUND | _ADDING_IN | (set() if on_cpu else _PADDING)
     copies, left_out = [], set()
     for original in passes:
         sound = copy.copy(original)
@@ -69,7 +71,8 @@ def _sound(
                 if not name.startswith(replaced) and (
                     name in wanted or module.endswith(_SOUND_MODULES) or is_users
                 ):
-                    sound.patterns[key].append(_wary(entry))
+                    is_held = on_cpu and accurate and name in _ADDING_IN and not is_users
+                    sound.patterns[key].append(_wary(entry, only_in_blocks=is_held))
                 else:
                     left_out.add(name)
         copies.append(sound.apply)
@@ -77,10 +80,18 @@ def _sound(
     return copies
 
 
-def _wary(entry: Any) -> Any:
+def _adds_in_blocks(x: fx.Node, w: fx.Node) -> bool:
+    m, k, n = sizes = *value_of(x).shape, value_of(w).size(1)
+    is_static = all(type(size) is int for size in sizes)
+    return is_static and min(m, n) >= _LEAST_BLOCKED and k <= _LONGEST_SUM
+
+
+def _wary(entry: Any, *, only_in_blocks: bool) -> Any:
     """A pattern whose test cannot be decided for a count of live rows does not match."""
 
     def check(match: Any) -> Any:
+        if only_in_blocks and not _adds_in_blocks(*match.args):
+            return False
         try:
             return entry.extra_check(match)
         except GuardOnDataDependentSymNode:
@@ -94,8 +105,7 @@ def _wary(entry: Any) -> Any:
 def _check_names(left_out: Collection[str], replaced: tuple[str, ...]) -> None:
     """A pattern that is only new or only gone is no surprise. Both at once may be a new name."""
     gone = [prefix for prefix in replaced if not any(x.startswith(prefix) for x in left_out)]
-    known = _PADDING | _ADDING_IN
-    new = sorted(x for x in left_out if not x.startswith(replaced) and x not in known)
+    new = sorted(x for x in left_out if not x.startswith(replaced) and x not in _PADDING)
     if gone and new:
         raise AttributeError(f"Inductor has no pattern {gone[0]!r}, and has the unknown {new}")
 

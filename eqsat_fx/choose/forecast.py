@@ -16,6 +16,7 @@ from eqsat_fx.encode.original import Original
 from eqsat_fx.extract.cost import CostModel
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.rewrites.attention.sequences import SequencePlan
+from eqsat_fx.rewrites.operators.epilogue import MatmulEpilogue
 from eqsat_fx.rewrites.operators.packing import Live, Pack, Places, Unpack
 from eqsat_fx.rewrites.terms.sizes import Size, hint, normal, quotient, supposing, symbols_in
 from eqsat_fx.rewrites.terms.tensors import is_plain, tensors_in
@@ -169,4 +170,6 @@ def _bundle(term: Term) -> float:
     if isinstance(term.op, Original):
         tensors = filter(is_plain, tensors_in(value_of(term.op.node)))
         return sum(hint(normal(x.numel())) * x.dtype.itemsize for x in tensors)
+    if isinstance(term.op, MatmulEpilogue):
+        return term.op.stored_bytes(term)
     return term.operands[0].nbytes if term.op.library else 0

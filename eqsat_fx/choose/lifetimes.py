@@ -1,5 +1,6 @@
 """The buffers that a program needs once Inductor has fused it, and how long each one lives."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -18,7 +19,8 @@ from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.walk import reached
 
 MOST_READS = 4
-"""Inductor stores a value that it would otherwise compute from more buffers than this."""
+"""Inductor stores a value that it would otherwise compute from more buffers than this. With
+one reader, the two loops are fused again."""
 _SAVING_NOTHING = ("add", "sub", "neg", "cast", "sum", "mean", "concat", "gather", "copy")
 
 
@@ -45,9 +47,11 @@ def buffers(schedule: Mapping[Term, fx.Node], *, freezing: bool) -> list[Buffer]
     """Without the inputs. Before autograd, with what it will save and with the gradients."""
     steps = _steps(schedule)
     for step in reversed(steps):
+        step.is_stored |= _becomes_addmm(step)
         if step.is_stored if is_view(step.term) else not is_loop(step.term):
             for x in step.reads:
                 x.is_stored = True
+    readers = Counter(x for step in steps for x in set(step.reads))
     found: list[Buffer] = []
     saved: dict[Buffer, None] = {}
     for now, step in enumerate(steps):
@@ -57,7 +61,8 @@ def buffers(schedule: Mapping[Term, fx.Node], *, freezing: bool) -> list[Buffer]
         for buffer in read:
             buffer.last = now
         is_inlined = term.op.fusible or isinstance(term.op, Rowwise)
-        if is_view(term) or (is_inlined and not step.is_stored and len(read) <= MOST_READS):
+        is_inlined &= len(read) <= MOST_READS or (readers[step] == 1 and not term.requires_grad)
+        if is_view(term) or (is_inlined and not step.is_stored):
             step.held = read
         else:
             # A loop writes over an operand that is read for the last time.
@@ -84,6 +89,11 @@ def is_view(term: Term) -> bool:
 def is_loop(term: Term) -> bool:
     """True if the operands can be computed as they are read."""
     return term.op.fusible or (isinstance(term.op, Structured | Copy) and not term.op.library)
+
+
+def _becomes_addmm(step: _Step) -> bool:
+    """So a sum of plain matmuls is added up as it is computed, and its terms never meet."""
+    return step.term.op.name == "add" and any(type(x.term.op) is Contract for x in step.reads)
 
 
 def _is_input(term: Term) -> bool:
@@ -121,7 +131,9 @@ def _steps(schedule: Mapping[Term, fx.Node]) -> list[_Step]:
     for term, place in _parts(schedule):
         in_backward |= term.facts.backward and bool(term.operands)
         if in_backward:
-            for again in sorted(reached(missing(term), missing), key=lambda x: dropped[x.eclass]):
+            # What is returned comes from the forward, even if a checkpoint made it.
+            needed = [] if place.op == "output" else missing(term)
+            for again in sorted(reached(needed, missing), key=lambda x: dropped[x.eclass]):
                 del dropped[again.eclass]
                 run(again)
         else:

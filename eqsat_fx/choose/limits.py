@@ -12,6 +12,7 @@ from eqsat_fx.choose.probes import Probe
 from eqsat_fx.extract.cost.analytic import paging
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.operators.packing import Live
+from eqsat_fx.rewrites.operators.slices import Concat
 from eqsat_fx.rewrites.terms.sizes import counts_in
 from eqsat_fx.rewrites.terms.term import Term
 
@@ -109,8 +110,10 @@ def _too_large(choice: Choice, differences: list[Difference], forecast: Forecast
     if not new:
         return
     buffers, fused = None, {term for difference in differences for term in difference.fused}
+    # A batch waits for all its members, however small, and meanwhile any other value may be held.
+    affected = choice.chosen.values() if any(isinstance(x.op, Concat) for x in new) else new
+    touched = {x for term in affected for x in (term.eclass, *term.operands) if x.dtype}
     for probe in forecast.probes.corners:
-        touched = {x for term in new for x in (term.eclass, *term.operands) if x.dtype}
         if sum(probe(x.numel) * x.dtype.itemsize for x in touched) <= SPARE_BYTES:
             continue
         buffers = buffers or forecast.buffers(choice.chosen)

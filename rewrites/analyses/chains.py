@@ -16,7 +16,7 @@ from eqsat_fx.kernels.epilogues import (
 )
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import number
-from eqsat_fx.rewrites.operators.contraction import plan
+from eqsat_fx.rewrites.operators.contraction import Contract, plan
 from eqsat_fx.rewrites.operators.native_convolution import is_on_images, unfolded
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
 from eqsat_fx.rewrites.operators.reductions import Reduce, Rowwise
@@ -56,6 +56,8 @@ class Chain:
         self.names = {x.term: name for name, x in self.values.items()}
         self.steps: dict[str, tuple[str, list[Any]]] = {}
         """The function and arguments of each value: names, numbers and extra operands."""
+        self.running_sums: set[str] = set()
+        """Values that the next product's epilogue adds to, so that the products never all wait."""
         pending = [product.eclass for product in products]
         for value in pending:
             for reader in readers.get(value, ()):
@@ -79,9 +81,27 @@ class Chain:
         tensors = [i for i, x in enumerate(given) if not isinstance(x, float)]
         require(function not in PARAMETRIC or tensors == [0], "a parameter is a tensor")
         require(function != "where" or tensors[0] == 0, "the condition is a constant")
+        so_far = self.names[inner.term]
+        if function == "add" and any(map(self._is_sibling, given)) and self._is_sum(so_far):
+            self.running_sums.add(so_far)
+            raise Refusal("the other product can add itself")
         name = self.names[term.eclass] = f"t{len(self.steps)}"
         self.values[name] = Indexed(term.eclass, f.result)
         self.steps[name] = function, given
+
+    def _is_sum(self, name: str) -> bool:
+        """True if a whole tensor was just added, and not a bias."""
+        function, given = self.steps.get(name, ("", []))
+        sizes = [x.term.numel for x in given if isinstance(x, Indexed)]
+        return function == "add" and sizes == [self.products[0].numel]
+
+    def _is_sibling(self, x: str | float | Indexed) -> bool:
+        """True for another product of this size and this pass."""
+        if not isinstance(x, Indexed):
+            return False
+        other, own = source(x.term), self.products[0]
+        is_alike = other.numel == own.numel and other.facts.backward == own.facts.backward
+        return is_alike and isinstance(other.op, Contract)
 
     def _argument(self, x: Any) -> str | float | Indexed:
         known = number(x)
@@ -121,7 +141,10 @@ class Chain:
             name
             for name, x in self.values.items()
             if x.dtype in FLOATS
-            and any(self._needs(reader, x.term) for reader in self.readers.get(x.term, ()))
+            and (
+                name in self.running_sums
+                or any(self._needs(reader, x.term) for reader in self.readers.get(x.term, ()))
+            )
         ]
 
     def _needs(self, reader: Term, value: Term) -> bool:

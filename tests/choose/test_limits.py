@@ -222,7 +222,8 @@ def most_alive(module, numel):
     return max(sum(x[0] <= now <= x[-1] for x in spans.values()) for now in range(now))
 
 
-def test_checkpointed_chunks_are_recomputed_one_at_a_time():
+@pytest.mark.parametrize("nested", [False, True])
+def test_checkpointed_chunks_are_recomputed_one_at_a_time(nested):
     """A batch of their rows' sums would have the backward compute all the logits first."""
     chunks, rows, vocabulary = 16, 128, 16384
 
@@ -235,7 +236,8 @@ def test_checkpointed_chunks_are_recomputed_one_at_a_time():
 
     x, w = torch.randn(chunks * rows, 2), torch.randn(2, vocabulary, requires_grad=True)
     backend = Rebuilt(cost=lambda op: op.kernels + op.bytes * 1e-9)
-    backend(model)(x, w, torch.randint(vocabulary, [len(x)])).backward()
+    whole = (lambda *args: checkpoint(model, *args, use_reentrant=False)) if nested else model
+    backend(whole)(x, w, torch.randint(vocabulary, [len(x)])).backward()
     assert most_alive(backend.graphs[1], rows * vocabulary) < chunks // 2
 
 

@@ -295,6 +295,14 @@ def standardised_input_far_from_origin():
 
 
 @case
+def update_of_many_residuals_far_from_origin():
+    def fn(h, x, w):
+        return (h + x @ w) - h.round()
+
+    return fn, [values(64, 64, shift=1e4), values(64, 1024)], [values(1024, 64, scale=1 / 32)]
+
+
+@case
 def update_of_a_residual_far_from_origin():
     def fn(h, x, w):
         return (h + x @ w) - h.round()

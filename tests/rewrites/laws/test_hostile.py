@@ -36,6 +36,7 @@ def test_rebuilt_graph_is_as_accurate_as_eager(name, mode):
         ("edge_offsets_in_bfloat16", "inference"),
         ("norm_after_transposed_convolution", "frozen"),
         ("update_of_a_residual_far_from_origin", "inference"),
+        ("update_of_many_residuals_far_from_origin", "inference"),
     ],
 )
 def test_inductor_keeps_that_accuracy(name, mode):

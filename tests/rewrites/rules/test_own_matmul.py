@@ -208,3 +208,16 @@ def test_a_small_lead_does_not_pay_for_short_sums(depth, is_ours, monkeypatch):
     rebuilt, args = Rebuilt(), (torch.randn(512, depth), torch.randn(depth, 512) / 32)
     assert not differences(lambda: (lambda x, w: (x @ w).relu(), args), rebuilt, False)
     assert bool(rebuilt.operators["fused_matmul"]) == is_ours
+
+
+def test_a_long_sum_of_products_is_added_up_as_it_is_computed():
+    def summed(*operands):
+        return sum(x @ w for x, w in zip(operands[:8], operands[8:]))
+
+    def make():
+        return summed, [*torch.randn(8, 8192, 64), *torch.randn(8, 64, 512) / 8]
+
+    rebuilt = Rebuilt(skip=["batch"])
+    assert differences(make, rebuilt, False) == []
+    calls = [x for x in rebuilt.graphs[0].graph.nodes if "eqsat.fused_" in str(x.target)]
+    assert [len(x.args[2]) for x in calls] == [0] + [1] * 7 and not rebuilt.operators["add"]
