@@ -170,6 +170,6 @@ def _bundle(term: Term) -> float:
     if isinstance(term.op, Original):
         tensors = filter(is_plain, tensors_in(value_of(term.op.node)))
         return sum(hint(normal(x.numel())) * x.dtype.itemsize for x in tensors)
-    if isinstance(term.op, MatmulEpilogue):
-        return term.op.stored_bytes(term)
+    if isinstance(term.op, MatmulEpilogue) and not term.requires_grad:
+        return 0  # each of its stores is a buffer
     return term.operands[0].nbytes if term.op.library else 0

@@ -10,6 +10,7 @@ from eqsat_fx.choose.checkpoints import is_recomputed
 from eqsat_fx.encode.original import Original
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.rewrites.operators.contraction import Contract
+from eqsat_fx.rewrites.operators.epilogue import Store
 from eqsat_fx.rewrites.operators.gather import Diagonal
 from eqsat_fx.rewrites.operators.reductions import Rowwise
 from eqsat_fx.rewrites.operators.slices import Slice
@@ -47,7 +48,7 @@ def buffers(schedule: Mapping[Term, fx.Node], *, freezing: bool) -> list[Buffer]
     """Without the inputs. Before autograd, with what it will save and with the gradients."""
     steps = _steps(schedule)
     for step in reversed(steps):
-        step.is_stored |= _becomes_addmm(step)
+        step.is_stored |= isinstance(step.term.op, Store) or _becomes_addmm(step)
         if step.is_stored if is_view(step.term) else not is_loop(step.term):
             for x in step.reads:
                 x.is_stored = True

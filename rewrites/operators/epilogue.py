@@ -136,17 +136,14 @@ class MatmulEpilogue(Tiled):
         weights, extras = others[: self.products], others[self.products :]
         return tuple(torch.ops.eqsat_fx.matmul_epilogue(x, weights, extras, self.epilogue))
 
-    def stored_bytes(self, term: Term) -> int:
-        dtypes = (parse(self.epilogue).dtype_of(x, term.operands[0].dtype) for x in self.results)
-        return hint(self.signature.numel) * sum(dtype.itemsize for dtype in dtypes)
-
     def work(self, term: Term) -> Work:
-        x, stored = term.operands[0], self.stored_bytes(term)
+        x, epilogue = term.operands[0], parse(self.epilogue)
         numel, work = hint(self.signature.numel), Work()
         for product in self.contractions(term):
             own, *backward = product.matmuls
             matmuls = own._replace(k=int(own.k * PREFERENCE)), *backward
             work += replace(product, matmuls=matmuls, read=product.read * PREFERENCE)
+        stored = sum(numel * epilogue.dtype_of(name, x.dtype).itemsize for name in self.results)
         work += Work(
             read=sum(e.nbytes for e in term.operands[1 + self.products :]),
             written=stored - self.products * numel * x.dtype.itemsize,

@@ -40,6 +40,12 @@ def test_as_accurate_as_eager(name, device):
         assert device == "cpu" or not wrap.operators["masked_rows"]
 
 
+def test_torchs_cpu_kernel_trains_a_filled_row_beside_an_added_mask():
+    wrap = Optimized(cost=fusing, skip=["rows"])
+    assert excess(CASES["an_empty_item_filled_after_an_added_mask"], wrap, True) <= ALLOWED
+    assert wrap.operators[FUSED]
+
+
 @pytest.mark.parametrize("name", [x for x in CASES if x.startswith(("empty_rows", "alibi"))])
 def test_as_accurate_on_live_keys_alone(name, without_native):
     def by_sequence(operation):
