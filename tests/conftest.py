@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from bench.one_library import kernels_built_together
 from eqsat_fx.backend import replays
 from eqsat_fx.kernels.cpu import blocked_loss
 from eqsat_fx.rewrites.operators import native
@@ -57,3 +58,10 @@ def small_blocks(monkeypatch):
 def triton_offered(monkeypatch):
     """The rules take any device to have Triton. The operator then runs in plain PyTorch."""
     monkeypatch.setattr(local, "_triton_runs", lambda device, dtype: True)
+
+
+@pytest.fixture
+def one_build():
+    """For graphs of many C++ kernels, where starting the compiler for each takes most of a test."""
+    with kernels_built_together():
+        yield

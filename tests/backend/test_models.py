@@ -28,7 +28,7 @@ def step(model, run, inputs, training):
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_model(name, training):
+def test_model(one_build, name, training):
     model, inputs, layers = MODELS[name]()
     inputs, wrap, reports = shortened(inputs), Rebuilt(), NewReports()
     got, want = (step(model, run, inputs, training) for run in (wrap(model), model))

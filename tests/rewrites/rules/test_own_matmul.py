@@ -166,7 +166,7 @@ def test_convolutions_take_batch_norm_residual_and_activation(batch, groups, lef
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_convolutions_equal_eagers_through_inductor_at_changing_sizes(training):
+def test_convolutions_equal_eagers_through_inductor_at_changing_sizes(one_build, training):
     model = Bottleneck(groups=4).eval()
     fast = compiled()(model)
     for shape in ((2, 3, 40, 36), (3, 3, 40, 36), (3, 3, 21, 50)):
