@@ -42,7 +42,7 @@ _REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "norm": lambda x, dims, order: torch.linalg.vector_norm(x, order, dims),
 }
 _ROWWISE: dict[str, Callable[..., torch.Tensor]] = {
-    "softmax": lambda x, dim: x.softmax(dim),
+    "softmax": lambda x, dim, shifts=False: (x - x.amax(dim, True) if shifts else x).softmax(dim),
     "safe_softmax": lambda x, dim: aten._safe_softmax(x, dim),
     "log_softmax": lambda x, dim: x.log_softmax(dim),
     "cumsum": lambda x, dim: x.cumsum(dim),

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import where
 from eqsat_fx.rewrites.laws.equations import rule
 from eqsat_fx.rewrites.laws.losses import Loss
@@ -12,7 +13,7 @@ from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.pointwise import cast
 from eqsat_fx.rewrites.operators.reductions import rowwise
 from eqsat_fx.rewrites.terms.axes import Axes, are_distinct, same_set, unify
-from eqsat_fx.rewrites.terms.indexed import Indexed, opened
+from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, opened
 from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
 
@@ -70,7 +71,7 @@ SHIFTED = named("sub").of(..., named("amax", "max", "detach"))
 )
 def unshift_softmax(softmax: Term, difference: Term) -> Term:
     _, (shifted,), result, keys = opened(softmax)
-    return rowwise("softmax", _unshifted(shifted, difference, keys, result), keys).arranged(result)
+    return _softmax(shifted.open(difference), keys, result, softmax.dtype)
 
 
 @family.rule(
@@ -84,13 +85,16 @@ def unshift_upcast_softmax(softmax: Term, widened: Term, difference: Term) -> Te
     where(widened.dtype.itemsize > difference.dtype.itemsize, "the cast rounds")
     where(difference.dtype.is_floating_point, "the difference may wrap around")
     _, (wide,), result, keys = opened(softmax)
-    x = _unshifted(wide.open(widened).operands[0], difference, keys, result)
-    return rowwise("softmax", cast(x, softmax.dtype), keys).arranged(result)
+    (shifted,) = wide.open(widened).operands
+    return _softmax(shifted.open(difference), keys, result, softmax.dtype)
 
 
-def _unshifted(shifted: Indexed, difference: Term, keys: Axes, result: Axes) -> Indexed:
+def _softmax(difference: Opened, keys: Axes, result: Axes, dtype: torch.dtype) -> Term:
     """Only the row's own maximum is sure to be finite wherever the row is."""
-    x, peak = shifted.open(difference).operands
+    x, peak = difference.operands
+    # A gradient through the maximum cancels the rounding error of a row that is nearly one-hot.
+    # So that softmax keeps its shift, unless it is fused.
+    shifts = [True] * (peak.term.requires_grad and setting.current().accurate)
     peak = _undetached(peak)
     where(peak.term.definition.op.name in ("amax", "max"), "the shift is not a maximum")
     where(not peak.varies_along(keys), "the shift varies along the row")
@@ -99,7 +103,7 @@ def _unshifted(shifted: Indexed, difference: Term, keys: Axes, result: Axes) -> 
     where(operand.term.equals(x.term), "the maximum is of another value")
     unify(x.axes, operand.axes)
     where(are_distinct(result) and same_set(over, keys), "the maximum is not the row's")
-    return x
+    return rowwise("softmax", cast(x, dtype), keys, *shifts).arranged(result)
 
 
 def _undetached(x: Indexed) -> Indexed:

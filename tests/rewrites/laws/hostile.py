@@ -308,3 +308,22 @@ def update_of_a_residual_far_from_origin():
         return (h + x @ w) - h.round()
 
     return fn, [values(2, 48, shift=1e4), values(2, 1024)], [values(1024, 48, scale=1 / 32)]
+
+
+def nearly_one_hot(finish):
+    def fn(q, k, v):
+        scores = q @ k.mT
+        return finish((scores - scores.amax(-1, True)).softmax(-1)) @ v
+
+    k = F.normalize(values(2, 256, 32), dim=-1)
+    return fn, [], [24 * k, k, values(2, 256, 32, shift=600)]
+
+
+@case
+def attention_with_a_gradient_through_its_maximum():
+    return nearly_one_hot(lambda weights: weights)
+
+
+@case
+def softmax_with_a_gradient_through_its_maximum():
+    return nearly_one_hot(lambda weights: weights.roll(1, -1))

@@ -1,7 +1,7 @@
 // Attention and its gradients, a block of rows at a time. attention.py states what it computes.
 //
-// A block holds whole rows of scores. So the softmax and its backward are eager's own, step for
-// step: nothing is rescaled on the way, and nothing is saved but the operands.
+// A block holds whole rows of scores. So the softmax and its backward are as accurate as eager's:
+// nothing is rescaled on the way, and nothing is saved but the operands.
 
 namespace {
 
@@ -381,6 +381,17 @@ class Head {
     return found.sum * std::exp(found.peak - (found.peak + std::log(found.sum)));
   }
 
+  // A row's gradients add up to 0. So that of a key with most of the weight, in which the mean
+  // would cancel, follows from the others'. Its exponential is 1.
+  static Real balance(Span own, const Real* x, const Real* gradient, Real mean) {
+    Vec sums{};
+    for (Size j = own.first; j < own.stop; j += LANES) {
+      Vec y = load(x + j);
+      sums -= leading(own.stop - j) & (y != 1) ? y * (load(gradient + j) - mean) : Vec{};
+    }
+    return total(sums);
+  }
+
   // Leaves the weights that the values saw, and the gradients of the products.
   void differentiate(Row row, Span own, Softmax found, Real* x, Real* gradient,
                      const Real* slopes) const {
@@ -396,12 +407,15 @@ class Head {
       sums += load(x + j) * inverse * g;
     }
     const Real mean = total(sums), step = inverse * factor;
+    const bool has_leader = found.sum < 2;
+    const Vec leader = all(has_leader ? balance(own, x, gradient, mean) : 0);
     Real* dbias = c.dbias.data ? c.dbias.at(b, row.head, row.place) : nullptr;
     const bool is_dense = c.dbias.step == 1 && !keys.places;
     for (Size j = own.first; j < own.stop; j += LANES) {
       Size n = own.stop - j;
-      Vec weight = load(x + j) * step, y = weight * (load(gradient + j) - mean);
-      Vec slope = load(slopes + j);
+      Vec centred = load(gradient + j) - mean, slope = load(slopes + j);
+      if (has_leader) centred = load(x + j) == 1 ? leader : centred;
+      Vec weight = load(x + j) * step, y = weight * centred;
       store(x + j, drops ? weight * (drawn.kept(j) ? boosted : Vec{}) : weight);
       store(gradient + j, slope == 0 ? Vec{} : y * slope);
       if (dbias && is_dense) {
