@@ -44,6 +44,8 @@ from eqsat_fx.rewrites.terms.sizes import Shape, at_most, hint
 from eqsat_fx.rewrites.terms.term import Term
 
 aten = torch.ops.aten
+Placed = tuple[Indexed, Sequence[Axes]]
+"""An operand of a kernel, and the axes of each of its dimensions."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ class Dimensions:
 
     def of_queries(self, last: Axes) -> list[Axes]:
         return [self.batch, [*self.heads, *self.group], self.rows, last]
+
+    def of_result(self) -> list[Axis]:
+        return _flat(self.of_queries(self.values))
 
     def of_keys(self, last: Axes) -> list[Axes]:
         return [self.batch, self.heads, self.keys, last]
@@ -86,9 +91,7 @@ def _flat(dims: Sequence[Axes]) -> list[Axis]:
     return leaves([axis for axes in dims for axis in axes])
 
 
-def placed(
-    pairs: Sequence[tuple[Indexed, Sequence[Axes]]],
-) -> tuple[tuple[Shape, ...], list[Term]]:
+def placed(pairs: Sequence[Placed]) -> tuple[tuple[Shape, ...], list[Term]]:
     shapes = tuple(tuple(map(extent, dims)) for _, dims in pairs)
     return shapes, [x.arranged(_flat(dims)) for x, dims in pairs]
 
@@ -153,14 +156,12 @@ class KernelCall:
     def _scaled(self, x: Indexed) -> Indexed:
         return x if self.key_scale == 1 else mul(x, self.key_scale)
 
-    def operands(self) -> list[tuple[Indexed, Sequence[Axes]]]:
+    def operands(self) -> list[Placed]:
         parts, masking = self.parts, self.masking
         dims = replace(self.dims, depth=masking.depth(self.dims.depth))
         k = self._scaled(_centred_keys(parts))
         tensors = *masking.queries_and_keys(parts.but(k=k)), parts.v
-        pairs: list[tuple[Indexed, Sequence[Axes]]] = list(
-            zip(tensors, dims.of_operands(), strict=True)
-        )
+        pairs: list[Placed] = list(zip(tensors, dims.of_operands(), strict=True))
         if (mask := masking.mask) is not None:
             mask = cast(mask, self.mask_dtype(mask))
             pairs.append((mask, dims.of_mask(mask, dims.keys)))
@@ -184,7 +185,7 @@ class KernelCall:
         return Term(op, terms)
 
     def result(self) -> Indexed:
-        masking, axes = self.masking, _flat(self.dims.of_queries(self.dims.values))
+        masking, axes = self.masking, self.dims.of_result()
         (out,) = picked(self.forward(), [axes], self.parts.q.dtype)
         if masking.gradient_share and out.term.requires_grad:
             out = with_share(out, masking.gradient_share)
@@ -205,19 +206,6 @@ class KernelCall:
         shapes, terms = placed([*pairs, (flags, dims.of_mask(flags, []))])
         return Term(MaskedRows(shapes, parts.recipe.scale), terms)
 
-    def with_blocked_backward(self, parts: Parts) -> Indexed:
-        """The result of this call on detached operands, with the gradients of `parts`."""
-        dims = self.dims
-        pairs = [(self.result(), dims.of_queries(dims.values))]
-        pairs += zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True)
-        pairs += [
-            (x, dims.of_mask(x, dims.keys if x.axes else [])) for x in (parts.bias, parts.keep)
-        ]
-        shapes, terms = placed(pairs)
-        return Indexed(
-            Term(WithAttentionGradient(shapes, parts.recipe.scale), terms), _flat(pairs[0][1])
-        )
-
     def gradients(self, incoming: Indexed) -> list[Indexed]:
         """Those of q, k and v, by the kernel's own backward."""
         parts, dims, masking = self.parts, self.dims, self.masking
@@ -226,14 +214,20 @@ class KernelCall:
         layouts = dims.of_gradients(parts)
         incoming = mul(incoming, masking.gradient_share) if masking.gradient_share else incoming
         forward = self.forward()
-        operands = [
-            incoming.arranged(_flat(dims.of_queries(dims.values))),
-            forward,
-            *forward.operands,
-        ]
+        operands = [incoming.arranged(dims.of_result()), forward, *forward.operands]
         backward = Term(FusedAttentionBackward(forward.having(FusedAttention).op), operands)
         dq, dk, dv = picked(backward, layouts, parts.q.dtype)
         return [zeroed(dq, masking.live_queries), zeroed(self._scaled(dk), masking.live_keys), dv]
+
+
+def with_blocked_backward(result: Indexed, parts: Parts, dims: Dimensions) -> Indexed:
+    """The result of an attention on detached operands, with the gradients of `parts`."""
+    pairs = [(result, dims.of_queries(dims.values))]
+    pairs += zip((parts.q, parts.k, parts.v), dims.of_operands(), strict=True)
+    pairs += [(x, dims.of_mask(x, dims.keys if x.axes else [])) for x in (parts.bias, parts.keep)]
+    shapes, terms = placed(pairs)
+    op = WithAttentionGradient(shapes, parts.recipe.scale)
+    return Indexed(Term(op, terms), dims.of_result())
 
 
 def free_axes(parts: Parts) -> tuple[list[Axis], list[Axis], list[Axis]]:

@@ -37,6 +37,7 @@ from eqsat_fx.rewrites.operators.pointwise import (
     pointwise,
 )
 from eqsat_fx.rewrites.operators.reductions import reduce, rowwise, total
+from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, leaves, union, without
 from eqsat_fx.rewrites.terms.indexed import Copy, Indexed
 from eqsat_fx.rewrites.terms.layout import is_strided
@@ -396,9 +397,12 @@ def _simplified(x: Indexed, region: Region, depth: int = 8) -> Indexed:
     if (value := region.range(x).value) is not None:
         return constant(value, x.dtype, x.term.device)
     term = x.term.definition
-    if not depth or not isinstance(term.op, Pointwise) or not x.can_open(term):
+    if not depth or not isinstance(term.op, Pointwise | Slice) or not x.can_open(term):
         return x
     f = x.open(term)
+    if isinstance(term.op, Slice):
+        whole = _simplified(f.operands[0], region, depth - 1)
+        return x if whole.varies_along(f.coupled) else whole
     if not all(y.dtype for y in f.operands):
         return x
     operands = [_simplified(y, region, depth - 1) if y.axes else y for y in f.operands]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eqsat_fx.kernels.cpu.sequences import Kind, Style, sequence_attention
-from eqsat_fx.rewrites.attention.partial import MASKING, MODERATE
+from eqsat_fx.rewrites.attention.partial import MODERATE
 from eqsat_fx.rewrites.operators.constants import CPU
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.sizes import Shape, hint, product, shape_of
@@ -23,7 +23,8 @@ _CALLS = 5
 class SequencePlan(Operator):
     """For each sequence, which of its live keys are read and how they are masked.
 
-    Layers share one, as they share their mask. It is made of bias, keep, and the two sets of flags.
+    Layers share one, as they share their mask. It is made of bias, keep, the two sets of flags,
+    and what the flags of the keys come from: where the bias hides a key, and each row's greatest.
     """
 
     shapes: tuple[Shape, ...]
@@ -33,13 +34,13 @@ class SequencePlan(Operator):
         return self.derived(operands, numel, torch.int64)._replace(device=CPU, frozen=False)
 
     def run(self, *tensors: Tensor) -> Tensor:
-        bias, keep, queries, keys = map(layout.reshaped, tensors, self.shapes)
+        bias, keep, queries, keys, hidden, peak = map(layout.reshaped, tensors, self.shapes)
         has_rows = shape_of(bias)[2] != 1 or shape_of(keep)[2] != 1
         asked = (queries if has_rows else queries.any(1, True))[:, None, :, None]
-        seen = ~(bias <= MASKING)
-        extreme = ~(bias.amax(3, True).abs() <= MODERATE) | (seen & ~keep).any(3, True)
-        extreme = (extreme & asked).flatten(1).any(1)
-        shown = keys & ((seen & asked).any(2).any(1) | extreme[:, None])
+        tame = (peak.abs() <= MODERATE) & (hidden | keep).all(3, True)
+        extreme = (~tame & asked).any((1, 2, 3))
+        hidden, plain = hidden.all(1, True), (bias == 0).all(1, True)  # in every head
+        shown = keys & ((~hidden & asked).any((1, 2)) | extreme[:, None])
 
         places = keys.cumsum(1) - 1
         stop = torch.where(shown, places + 1, 0).amax(1, True)
@@ -47,12 +48,12 @@ class SequencePlan(Operator):
         unread = ~(asked & (keys & (first <= places) & (places < stop))[:, None, None])
 
         def holds(flags: Tensor) -> Tensor:
-            return (flags | unread).flatten(1).all(1)
+            return (flags | unread).all((1, 2, 3))
 
-        kind = torch.where(holds(bias == 0), int(Kind.PLAIN), int(Kind.MASKED))
+        kind = torch.where(holds(plain), int(Kind.PLAIN), int(Kind.MASKED))
         if has_rows:
             past = queries.cumsum(1)[:, None, :, None] > (places - first)[:, None, None]
-            kind = torch.where(holds(torch.where(past, bias == 0, ~seen)), int(Kind.CAUSAL), kind)
+            kind = torch.where(holds(torch.where(past, plain, hidden)), int(Kind.CAUSAL), kind)
         kind = torch.where(extreme, int(Kind.EXTREME), kind)[:, None]
         return torch.cat([queries.sum(1, True), keys.sum(1, True), first, stop, kind], 1).to(CPU)
 
@@ -63,7 +64,7 @@ class SequencePlan(Operator):
 
 @dataclass(frozen=True)
 class SequenceAttention(Operator):
-    """Of q, k, v, the operands of a plan, the plan itself, and with dropout a seed."""
+    """Of q, k, v, the first four operands of a plan, the plan itself, and with dropout a seed."""
 
     library: ClassVar[bool] = True
     shapes: tuple[Shape, ...]

@@ -8,7 +8,7 @@ from eqsat_fx.kernels.cpu.sequences import Style
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import bounds
 from eqsat_fx.rewrites.attention import cuda, native
-from eqsat_fx.rewrites.attention.kernel_calls import Dimensions, free_axes
+from eqsat_fx.rewrites.attention.kernel_calls import Dimensions, Placed, free_axes, placed
 from eqsat_fx.rewrites.attention.masks import is_hidden_above_diagonal
 from eqsat_fx.rewrites.attention.partial import MASKING, Attention, Parts
 from eqsat_fx.rewrites.attention.sequences import SequenceAttention, SequencePlan
@@ -20,7 +20,6 @@ from eqsat_fx.rewrites.operators.constants import constant
 from eqsat_fx.rewrites.operators.dropout import Seed
 from eqsat_fx.rewrites.terms.axes import Axes, among, extent, leaves, union, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened
-from eqsat_fx.rewrites.terms.sizes import Shape
 from eqsat_fx.rewrites.terms.term import Term
 
 
@@ -79,31 +78,26 @@ def _by_sequence(
 def _in_a_loop(parts: Parts, dims: Dimensions, queries: Rows | None, known: Rows | None) -> Indexed:
     batch, heads, group, rows, values = dims.batch, dims.heads, dims.group, dims.rows, dims.values
 
-    def placed(x: Indexed, live: Rows | None, length: Axes, *rest: Axes) -> tuple[Shape, Term]:
-        dims = [[], live.index.axes, *rest] if live else [batch, length, *rest]
-        return _shaped(live.pack(x) if live else x, dims)
+    def live_rows(x: Indexed, live: Rows | None, length: Axes, *rest: Axes) -> Placed:
+        return (live.pack(x), [[], live.index.axes, *rest]) if live else (x, [batch, length, *rest])
 
-    def flags(live: Rows | None, length: Axes) -> tuple[Shape, Term]:
+    def flags(live: Rows | None, length: Axes) -> Placed:
         every = constant(True, torch.bool, parts.q.term.device)
-        return _shaped(live.flags if live else every, [batch, length])
+        return live.flags if live else every, [batch, length]
 
-    given = [
-        *(
-            _shaped(x, dims.of_mask(x, parts.keys if x.varies_along(parts.keys) else []))
-            for x in (parts.bias, parts.keep)
-        ),
-        flags(queries, rows),
-        flags(known, parts.keys),
+    def mask(x: Indexed) -> Placed:
+        return x, dims.of_mask(x, parts.keys if x.varies_along(parts.keys) else [])
+
+    given = [mask(parts.bias), mask(parts.keep), flags(queries, rows), flags(known, parts.keys)]
+    shapes, terms = placed([*given, mask(keys.hidden(parts.bias)), mask(keys.peak(parts))])
+    plan = Term(SequencePlan(shapes), terms)
+    operands = [
+        live_rows(parts.q, queries, rows, [*heads, *group], parts.depth),
+        live_rows(parts.k, known, parts.keys, heads, parts.depth),
+        live_rows(parts.v, known, parts.keys, heads, values),
     ]
-    plan = Term(SequencePlan(tuple(shape for shape, _ in given)), [term for _, term in given])
-    shapes, terms = zip(
-        placed(parts.q, queries, rows, [*heads, *group], parts.depth),
-        placed(parts.k, known, parts.keys, heads, parts.depth),
-        placed(parts.v, known, parts.keys, heads, values),
-        *given,
-        ((extent(batch), 5), plan),
-        strict=True,
-    )
+    shapes, terms = placed([*operands, *given])
+    shapes, terms = (*shapes, (extent(batch), 5)), [*terms, plan]
     recipe = parts.recipe
     style = Style(
         recipe.scale, MASKING, recipe.dead_rows, recipe.dropout, bool(queries), bool(known)
@@ -115,10 +109,6 @@ def _in_a_loop(parts: Parts, dims: Dimensions, queries: Rows | None, known: Rows
     seed = [Term(Seed(recipe.draw))] * bool(recipe.dropout)
     leading = queries.index.axes if queries else [*batch, *rows]
     return Indexed(Term(op, [*terms, *seed]), [*leading, *heads, *group, *values])
-
-
-def _shaped(x: Indexed, dims: Sequence[Axes]) -> tuple[Shape, Term]:
-    return tuple(map(extent, dims)), x.arranged([axis for axes in dims for axis in axes])
 
 
 def _require_kernel(parts: Parts, values: Axes, *, is_ragged: bool, rows: Axes) -> None:

@@ -25,6 +25,14 @@ def plain(parts: Parts) -> Parts:
     return within(parts, Region())
 
 
+def hidden(bias: Indexed) -> Indexed:
+    return compare("le", detached(bias), MASKING)
+
+
+def peak(parts: Parts) -> Indexed:
+    return reduce("amax", detached(parts.bias), among(parts.bias.axes, parts.keys))
+
+
 def batch_of(parts: Parts) -> list[Axis]:
     """The first axis that queries and keys share, if the mask has it too."""
     shared, _, _ = free_axes(parts)
@@ -62,13 +70,15 @@ def live_keys(parts: Parts, asked: Sequence[On] | None, masks: Masks) -> list[On
     if _is_firm(parts.bias):
         return [shown]
     batch, (_, queries, _) = batch_of(parts), free_axes(parts)
-    peak = reduce("amax", detached(parts.bias), among(parts.bias.axes, parts.keys))
-    spread = conjunction(compare("gt", peak, -math.inf), compare("lt", peak, -MODERATE))
+    most = peak(parts)
+    spread = conjunction(compare("gt", most, -math.inf), compare("lt", most, -MODERATE))
 
     def whole(flags: Indexed) -> On:
         return masks.on(anywhere(flags, without(flags.axes, batch)), Role.RARE)
 
-    if asked is None:
+    # A selection reads each sequence, so it matters only if a sequence's queries differ.
+    is_selected = any(x.mask.role is Role.SELECTION for x in asked or ())
+    if asked is None or (is_selected and not spread.varies_along(queries)):
         return [shown, whole(spread)]
     kept = [x for x in asked if x.mask.role is Role.RARE and not without(x.axes, batch)]
     others = [x.flags for x in asked if x not in kept]
@@ -91,10 +101,10 @@ def _choice(bias: Indexed) -> list[Indexed]:
 def _seen(bias: Indexed) -> Indexed:
     if operands := _choice(bias):
         first, second = map(bounds, operands[1:])
-        for shown, hidden in ((first, second), (second, first)):
-            if hidden.high <= MASKING < shown.low:
+        for shown, other in ((first, second), (second, first)):
+            if other.high <= MASKING < shown.low:
                 return gates.nonzero(operands[0], shown is first)
-    return negation(compare("le", detached(bias), MASKING))
+    return negation(hidden(bias))
 
 
 def _conjuncts(flags: Indexed) -> list[Indexed]:

@@ -13,7 +13,7 @@ import torch
 
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import ABSORBING, bounds
-from eqsat_fx.rewrites.attention.kernel_calls import KernelCall, kernel_calls
+from eqsat_fx.rewrites.attention.kernel_calls import KernelCall, kernel_calls, with_blocked_backward
 from eqsat_fx.rewrites.attention.masks import anywhere, is_training, stored
 from eqsat_fx.rewrites.attention.native import native_results, on_offer
 from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Parts, Scores, Weights
@@ -384,5 +384,7 @@ def fuse_learned_bias(attention: Term) -> Equalities:
     )
     parts = parts.but(bias=stored(parts.bias, parts))
     q, k, bias, keep, v = (detach(x) if x.term.requires_grad else x for x in parts.operands)
-    calls = kernel_calls(parts.but(q=q, k=k, bias=bias, keep=keep, rest=[v]))
-    return [(attention, call.with_blocked_backward(parts).arranged(f.result)) for call in calls]
+    fixed = parts.but(q=q, k=k, bias=bias, keep=keep, rest=[v])
+    for call in kernel_calls(fixed):
+        result = fixed.as_term(Attention, call.dims.of_result(), attention.dtype)
+        yield attention, with_blocked_backward(result, parts, call.dims).arranged(f.result)
