@@ -89,7 +89,7 @@ class Options:
 NAMES = [field.name for field in fields(Options)]
 
 
-def _expand(names: Any, option: str) -> list[Rule]:
+def _expand(names: object, option: str) -> list[Rule]:
     from eqsat_fx.rewrites.rules import RULES, Rule
 
     names = [names] if isinstance(names, str | Rule) else names

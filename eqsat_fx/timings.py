@@ -67,5 +67,5 @@ class Timings:
         return None
 
 
-def _is_timing(value: Any) -> bool:
+def _is_timing(value: object) -> bool:
     return isinstance(value, float) and 0 < value < math.inf

@@ -71,7 +71,7 @@ def write(graph: CostGraph, path: str | os.PathLike[str]) -> None:
     Path(path).write_text(json.dumps(document, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def _parse(document: Any) -> NamedGraph:
+def _parse(document: object) -> NamedGraph:
     if not isinstance(document, dict) or not isinstance(document.get("nodes"), dict):
         raise ValueError('expected an object whose "nodes" maps node ids to nodes')
     entries = document["nodes"]

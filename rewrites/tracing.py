@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -17,23 +17,25 @@ TRACING_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionErro
 
 _is_composite = cache(internals.is_composite)
 
+Decompositions: TypeAlias = Mapping[internals.OpOverload, Callable[..., Any]]
 
-def kernels_for(values: Sequence[Any]) -> AbstractContextManager[Any]:
+
+def kernels_for(values: Sequence[object]) -> AbstractContextManager[object]:
     """Some of the C++ kernels that size a result, such as baddbmm's, take no symbols."""
     return enable_python_dispatcher() if is_symbolic(values) else nullcontext()
 
 
 class Recorded(NamedTuple):
     target: Any
-    args: Any
-    kwargs: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
     result: Any
 
 
 class Recorder(internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, decompositions: Mapping[Any, Callable[..., Any]] | None = None) -> None:
+    def __init__(self, decompositions: Decompositions | None = None) -> None:
         super().__init__()
         self.decompositions = decompositions or {}
         self.calls: list[Recorded] = []
@@ -42,7 +44,13 @@ class Recorder(internals.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
@@ -84,7 +92,7 @@ def written(call: Recorded) -> list[torch.Tensor]:
     return tensors_in([given.get(name) for name in names])
 
 
-def out_of_place(target: Any) -> Any:
+def out_of_place(target: internals.OpOverload) -> Any:
     """`add.Tensor` for `add_.Tensor`; None for an operator that has no such twin."""
     name, _, overload = target.__name__.partition(".")
     if not name.endswith("_") or name.endswith("__") or torch.Tag.inplace_view in target.tags:

@@ -1,6 +1,6 @@
 """Translates recorded ATen calls into terms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -67,7 +67,7 @@ def _with_whole_dropouts(calls: Sequence[Recorded]) -> list[Recorded]:
     return found
 
 
-def scalar_constant(tensor: Any) -> Term:
+def scalar_constant(tensor: torch.Tensor) -> Term:
     """The term of a real tensor that was written as a literal."""
     with internals.real_tensors():
         literal = type(tensor) is torch.Tensor and tensor.numel() == 1 and not tensor.is_complex()
@@ -129,7 +129,7 @@ class _Translation:
             return False
         return hint(size) < 2 and not are_equal(size, 1)
 
-    def argument(self, value: Any) -> Any:
+    def argument(self, value: object) -> Any:
         if isinstance(value, torch.Tensor):
             term = self.terms.get(id(value))
             if term is None or term.dtype is None:
@@ -174,11 +174,13 @@ def _has_one_channel_last(x: torch.Tensor) -> bool:
 
 
 @cache
-def _parameters(target: Any) -> list[tuple[str, bool, Any]]:
+def _parameters(target: internals.OpOverload) -> list[tuple[str, bool, object]]:
     return [(p.name, p.kwarg_only, p.default_value) for p in internals.schema(target).arguments]
 
 
-def _with_defaults(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+def _with_defaults(
+    target: internals.OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[list[object], dict[str, object]]:
     args, kwargs = list(args), dict(kwargs)
     for name, keyword_only, default in _parameters(target)[len(args) :]:
         if keyword_only:

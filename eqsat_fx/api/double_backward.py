@@ -4,9 +4,9 @@ torch's fused kernels have no derivative of their backward, and a result that ne
 cannot bring one. torch's own error names a kernel that the user never called.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,24 +31,24 @@ def explain_double_backward(module: nn.Module, report: Report) -> None:
 class _Watch:
     """A forward hook. It leaves all else to a backward that records a graph."""
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+    def __call__(self, module: nn.Module, args: object, kwargs: object, result: object) -> None:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             given = {x.grad_fn for x in _computed((args, kwargs))}
             for x in _computed(result):
                 x.register_hook(partial(_mark_kernels, given))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         """A pickled module needs torch alone, so it gets a hook that does nothing."""
         return getattr, (nullcontext(), "__exit__")
 
 
-def _computed(tree: Any) -> list[Tensor]:
+def _computed(tree: object) -> list[Tensor]:
     leaves = internals.pytree.tree_leaves(tree)
     return [x for x in leaves if isinstance(x, Tensor) and x.grad_fn is not None]
 
 
-def _mark_kernels(given: set[Any], gradient: Tensor) -> None:
-    def sources(node: Any) -> list[Any]:
+def _mark_kernels(given: set[torch.autograd.graph.Node | None], gradient: Tensor) -> None:
+    def sources(node: torch.autograd.graph.Node) -> list[torch.autograd.graph.Node]:
         return [x for x, _ in node.next_functions if x is not None and x not in given]
 
     if torch.is_grad_enabled() and (output := internals.running_autograd_node()) not in given:
@@ -57,10 +57,10 @@ def _mark_kernels(given: set[Any], gradient: Tensor) -> None:
                 node.register_hook(_mark_gradients)
 
 
-def _mark_gradients(gradients: Any, incoming: Any) -> None:
+def _mark_gradients(gradients: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
     for x in _computed(gradients):
         x.grad_fn.register_prehook(_refuse)  # type: ignore[union-attr]
 
 
-def _refuse(gradients: Any) -> None:
+def _refuse(gradients: Sequence[Tensor | None]) -> None:
     raise RuntimeError(MESSAGE)

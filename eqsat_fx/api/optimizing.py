@@ -148,7 +148,7 @@ def _verified(
     return Result(*prepared.finish(None), failed(prepared.job, reason), check)
 
 
-def _holds_no_data(value: Any) -> bool:
+def _holds_no_data(value: object) -> bool:
     return isinstance(value, internals.FakeTensor) or getattr(value, "is_meta", False)
 
 
@@ -173,7 +173,7 @@ def examples_for(program: Any, args: Any, kwargs: Any) -> Examples | None:
     return tuple(args), dict(kwargs or {})
 
 
-def _is_graph(program: Any) -> bool:
+def _is_graph(program: object) -> bool:
     """False too for an FX graph that calls submodules, which tracing has to look into."""
     if not isinstance(program, fx.GraphModule):
         return isinstance(program, ExportedProgram)

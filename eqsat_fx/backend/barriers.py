@@ -4,7 +4,6 @@ They go in after extraction, because the rules see through them as they see thro
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import fx
@@ -72,7 +71,7 @@ def _dropped_copies(graph: fx.Graph) -> Iterator[Read]:
                 yield node, position
 
 
-def _patches_behind(value: Any) -> list[fx.Node]:
+def _patches_behind(value: fx.node.Argument) -> list[fx.Node]:
     """The patches, views and copies by which `value` is made."""
 
     def sources(node: fx.Node) -> list[fx.Node]:
@@ -98,7 +97,7 @@ def _widenings(graph: fx.Graph) -> Iterator[fx.Node]:
             yield node
 
 
-def _insert(reader: fx.Node, position: int, steps: Callable[[Any], torch.Tensor]) -> None:
+def _insert(reader: fx.Node, position: int, steps: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Passes one argument of `reader` through `steps`, a chain of operators on one tensor."""
     graph, x = reader.graph, _argument(reader, position)
     with value_of(x).fake_mode, Recorder() as recorder:

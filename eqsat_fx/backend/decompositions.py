@@ -1,23 +1,26 @@
 """Inductor's decompositions, held back from the cases where they would differ from eager."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import torch
 
+from eqsat_fx.internals import OpOverload
 from eqsat_fx.rewrites.terms.tensors import tensors_in
 
 aten = torch.ops.aten
 
 
-class _Table(dict[Any, Callable[..., Any]]):
-    def __reduce__(self) -> Any:
+class _Table(dict[OpOverload, Callable[..., Any]]):
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
         """Inductor pickles the table into its cache key, and caches nothing if that fails."""
         return str, (__name__,)
 
 
-def shielded(table: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+def shielded(
+    table: Mapping[OpOverload, Callable[..., Any]],
+) -> dict[OpOverload, Callable[..., Any]]:
     shields = {aten.mm.default: _product, aten.addmm.default: _product, aten.cat.default: _cat}
     wrapped = {op: partial(shield, table[op]) for op, shield in shields.items() if op in table}
     return _Table({**table, **wrapped})
@@ -30,7 +33,7 @@ def _product(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if symbolic or unread else decompose(*args, **kwargs)
 
 
-def _cat(decompose: Callable[..., Any], tensors: Any, dim: int = 0) -> Any:
+def _cat(decompose: Callable[..., Any], tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
     """Inductor drops empty pieces, though they take part in choosing the dtype."""
     if len({x.dtype for x in tensors}) == 1:
         # A piece of shape (0,) goes with any others. Inductor 2.11 fails on it if all are empty.

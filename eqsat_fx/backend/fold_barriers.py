@@ -23,7 +23,7 @@ _RANGE = 2.0**60
 """Weights this far from 1, either way, leave about half of float32's exponents to the input."""
 
 
-def add_fold_barriers(graph: fx.Graph, weights: Sequence[Any] | None, *, accurate: bool) -> None:
+def add_fold_barriers(graph: fx.Graph, weights: Sequence[object] | None, *, accurate: bool) -> None:
     """`weights` are the values of the leading inputs, which get frozen, or None if unknown."""
     inputs = graph.find_nodes(op="placeholder")
     frozen = dict(zip(inputs, weights or (), strict=False))
@@ -42,7 +42,7 @@ def add_fold_barriers(graph: fx.Graph, weights: Sequence[Any] | None, *, accurat
 
 
 def _unfoldable(
-    convolution: Any, frozen: dict[fx.Node, Any], varying: set[fx.Node], accurate: bool
+    convolution: fx.Node, frozen: dict[fx.Node, object], varying: set[fx.Node], accurate: bool
 ) -> list[Any]:
     """The first step that must stay, on each chain of constant steps from `convolution`."""
 
@@ -51,7 +51,7 @@ def _unfoldable(
         return _constant(node, frozen)
 
     found = []
-    chains: list[list[Any]] = [[convolution]]
+    chains: list[list[fx.Node]] = [[convolution]]
     for chain in chains:
         for step in chain[-1].users:
             if step.target in _STEPS and step.args[0] is chain[-1] and step.args[1] not in varying:
@@ -64,7 +64,7 @@ def _unfoldable(
     return found
 
 
-def _is_per_channel(convolution: Any, step: Any) -> bool:
+def _is_per_channel(convolution: fx.Node, step: fx.Node) -> bool:
     transposed, other = convolution.args[6], step.args[1]
     operand = value_of(other) if isinstance(other, fx.Node) else other
     if transposed or step.kwargs or not isinstance(operand, Tensor):
@@ -93,7 +93,7 @@ def _keeps_accuracy(convolution: Any, steps: Sequence[Any], constant: Any) -> bo
     return bool(1 / _RANGE < peaks.max() < _RANGE and bias.abs().max() < _RANGE)
 
 
-def _constant(node: fx.Node, frozen: dict[fx.Node, Any]) -> Tensor | None:
+def _constant(node: fx.Node, frozen: dict[fx.Node, object]) -> Tensor | None:
     """The value of `node`, if torch's own operators make it of weights and with no randomness."""
     known: dict[fx.Node, Any] = {}
     for each in sorted(reached([node], lambda x: x.all_input_nodes)):
@@ -108,7 +108,7 @@ def _constant(node: fx.Node, frozen: dict[fx.Node, Any]) -> Tensor | None:
     return known[node] if isinstance(known[node], Tensor) and not known[node].is_meta else None
 
 
-def _is_repeatable(target: Any) -> bool:
+def _is_repeatable(target: object) -> bool:
     return (
         isinstance(target, internals.OpOverload)
         and target.namespace in ("aten", "prims")

@@ -14,7 +14,7 @@ from eqsat_fx import internals
 from eqsat_fx.fx.values import value_of
 
 
-def _twin(op: Any) -> Any:
+def _twin(op: internals.OpOverload) -> internals.OpOverload:
     def first(*arguments: Any) -> torch.Tensor:
         return op(*arguments)[0]
 

@@ -1,7 +1,7 @@
 """Keeps a message that is logged only once from ending the graph, which would pin all it holds."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from eqsat_fx.warning import MOVED
 
@@ -13,7 +13,7 @@ def log_while_tracing(backend: object) -> None:
         on_logger_call(backend, _logged_once)
 
 
-def _logged_once(method: Any, arguments: list[Any]) -> bool:
+def _logged_once(method: Callable[..., object], arguments: list[object]) -> bool:
     """A method under `functools.cache`, as transformers' `warning_once` is, may run now."""
     if is_cached := hasattr(method, "cache_info"):
         method(*arguments)

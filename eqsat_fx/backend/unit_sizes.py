@@ -6,6 +6,7 @@ indexes the dimension as if it were whole, and reads the wrong elements.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,11 +44,11 @@ def _disguised_units(node: fx.Node) -> list[int]:
     return [dim for dim in sorted(dims) if statically_known_true(shape[dim] == 1)]
 
 
-def _is_expression(size: Any) -> bool:
+def _is_expression(size: object) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
-def _follow(node: fx.Node, steps: list[tuple[Any, Any]]) -> None:
+def _follow(node: fx.Node, steps: list[tuple[Callable[..., Any], fx.node.Argument]]) -> None:
     """Makes the readers of `node` read it through `steps`: operators, each with an argument."""
     graph, readers = node.graph, [user for user in node.users if user.op != "output"]
     if not readers:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import fx
@@ -65,7 +64,7 @@ class _Printer:
             self.imports.add("import eqsat_fx.backend")  # it registers the operators
         return ("" if call.target.namespace == "aten" else "torch.ops.") + str(call.target)
 
-    def text(self, x: Any) -> str:
+    def text(self, x: object) -> str:
         if isinstance(x, Value):
             return self.names.get(x, "None")
         if isinstance(x, list | tuple):

@@ -36,8 +36,8 @@ class Value:
 
 class Call(NamedTuple):
     target: Any
-    args: Any
-    kwargs: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
     results: list[Value]
 
     @property
@@ -161,11 +161,11 @@ class _Interpreter:
             return self._at_any_count(node, *args)
         return self.shaped(*args) if node.target in _RESHAPES else evaluate(node, args, kwargs)
 
-    def _is_counted(self, x: Any) -> bool:
+    def _is_counted(self, x: object) -> bool:
         size = value_of(x) if isinstance(x, fx.Node) else x
         return isinstance(size, torch.SymInt) and bool(self.counts & size.node.expr.free_symbols)
 
-    def _at_any_count(self, node: fx.Node, x: Any, shape: Any = None, *_: Any) -> Tensor:
+    def _at_any_count(self, node: fx.Node, x: Tensor, shape: Any = None, *_: object) -> Tensor:
         if node.target not in (*_RESHAPES, aten.reshape.default, aten.expand.default):
             raise UncheckableError("a size depends on data")
         given: Any = node.args[1]
@@ -185,7 +185,7 @@ class _Interpreter:
     def _given(self, node: fx.Node) -> Any:
         return self.sizes(value_of(node)) if is_number(node) else self.held[node]
 
-    def _laid_out(self, x: Any, like: Any) -> Any:
+    def _laid_out(self, x: Any, like: object) -> Any:
         """The new side was made for the strides of `like`, and a raw kernel may rely on them."""
         if not isinstance(like, Tensor):
             return x
@@ -198,7 +198,9 @@ class _Interpreter:
 class _Reshaping(fx.Interpreter):
     """Only Inductor makes a view of any strides."""
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+    def call_function(
+        self, target: Any, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Any:
         return (aten.reshape.default if target in _RESHAPES else target)(*args, **kwargs)
 
 

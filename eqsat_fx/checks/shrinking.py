@@ -123,7 +123,7 @@ class _Axes:
         else:
             self.fixed += [long, short]
 
-    def _link(self, call: Call) -> Callable[[Length], dict[str, Any]]:
+    def _link(self, call: Call) -> Callable[[Length], dict[str, object]]:
         """Ties the call's axes together, and gives the way to its arguments at other lengths."""
         self.dims |= {x: fresh(x.shape) for x in call.results}
         given = dict(zip(_parameters(call), call.args, strict=False)) | dict(call.kwargs)
@@ -177,7 +177,7 @@ class _Axes:
             for name, shape in shapes.items()
         }
 
-    def _link_window(self, call: Call) -> Callable[[Length], dict[str, Any]]:
+    def _link_window(self, call: Call) -> Callable[[Length], dict[str, object]]:
         """Pixels shrink only if the window keeps their number."""
         (batch, channels, *sides), (depth, filters) = (self.dims[x] for x in call.inputs[:2])
         self.fixed.append(taps := Axis(math.prod(call.args[4][:2])))
@@ -192,7 +192,9 @@ class _Axes:
                 self._unify([own], [whole if own.size == whole.size else own])
         return lambda length: {}
 
-    def _link_pieces(self, call: Call, given: dict[str, Any]) -> Callable[[Length], dict[str, Any]]:
+    def _link_pieces(
+        self, call: Call, given: dict[str, Any]
+    ) -> Callable[[Length], dict[str, object]]:
         """Along the axis that is cut or joined, all is measured in a common unit, which shrinks."""
         whole, *pieces = [self.dims[x] for x in (*call.inputs, *call.results)]
         if call.name == "cat":
@@ -231,7 +233,7 @@ class _Axes:
             self.fixed.append(units := Axis(axis.size // unit.size))
             self._unify([axis], [units, unit])
 
-        def edit(length: Length) -> dict[str, Any]:
+        def edit(length: Length) -> dict[str, object]:
             if call.name in ("slice", "select", "cat"):
                 return _bounds(call, start // unit.size * length(unit), length(parts[0]))
             if call.name == "split":
@@ -245,7 +247,7 @@ def _is_little(distance: int, along: Axis) -> bool:
     return 0 < distance <= min(_NEAR, max(along.size // 4, 1)) < along.size - 1
 
 
-def _bounds(call: Call, start: int, count: int) -> dict[str, Any]:
+def _bounds(call: Call, start: int, count: int) -> dict[str, object]:
     if call.name == "cat":
         return {}
     return {"index": start} if call.name == "select" else {"start": start, "end": start + count}
@@ -256,5 +258,5 @@ def _parameters(call: Call) -> list[str]:
 
 
 @cache
-def _names(target: Any) -> list[str]:
+def _names(target: internals.OpOverload) -> list[str]:
     return [parameter.name for parameter in internals.schema(target).arguments]

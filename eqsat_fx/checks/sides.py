@@ -47,7 +47,7 @@ class Sides:
         def name(node: fx.Node) -> Any:
             return sizes(value_of(node)) if is_number(node) else names[node]
 
-        parts: list[Any] = []
+        parts: list[object] = []
         operands = set(self.operands)
         for node in (*self.operands, *self.old, *self.reference, *self.new):
             names[node] = f"%{len(names)}"
@@ -66,14 +66,14 @@ def is_number(node: fx.Node) -> bool:
     return isinstance(value_of(node), (*SYMBOLIC, int, float))
 
 
-def _type(value: Any, sizes: Sizes) -> Any:
+def _type(value: object, sizes: Sizes) -> object:
     if not isinstance(value, torch.Tensor):
         return type(value)
     layout = sizes.all(value.shape), sizes.all(value.stride())
     return layout, value.dtype, value.device, value.requires_grad
 
 
-def _literal(value: Any) -> Any:
+def _literal(value: fx.GraphModule | torch.Tensor) -> object:
     return value.code if isinstance(value, fx.GraphModule) else (value.dtype, value.tolist())
 
 

@@ -26,11 +26,13 @@ class UncheckableError(Exception):
 class Sizes:
     """One value for each symbol."""
 
-    def __init__(self, values: dict[sympy.Symbol, Any], branch: bool | None = None) -> None:
+    def __init__(
+        self, values: dict[sympy.Symbol, sympy.Integer], branch: bool | None = None
+    ) -> None:
         self.values = values
         self.branch = branch
         """The outcome of every test on sizes, since either form that it picks must be right."""
-        self._known: dict[sympy.Expr, Any] = {}
+        self._known: dict[sympy.Expr, sympy.Basic] = {}
 
     def __call__(self, size: Any) -> Any:
         if not isinstance(size, SYMBOLIC):
@@ -44,7 +46,7 @@ class Sizes:
             raise UncheckableError("a size depends on data")
         return size.node.pytype(self._known[expr])
 
-    def all(self, sizes: Iterable[Any]) -> tuple[int, ...]:
+    def all(self, sizes: Iterable[int | torch.SymInt]) -> tuple[int, ...]:
         return tuple(map(self, sizes))
 
 
@@ -84,7 +86,7 @@ def _conditions(shape_env: ShapeEnv) -> list[sympy.Basic]:
     return [x for x in stated if x.free_symbols <= shape_env.backed_var_to_val.keys()]
 
 
-def _hold(conditions: Sequence[sympy.Basic], values: dict[sympy.Symbol, Any]) -> bool:
+def _hold(conditions: Sequence[sympy.Basic], values: dict[sympy.Symbol, sympy.Integer]) -> bool:
     try:
         return all(bool(x.xreplace(values)) for x in conditions)
     except ZeroDivisionError:

@@ -4,7 +4,7 @@ Dropout keeps every element, and still scales it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ def flash_attention(
     v: Tensor,
     dropout: float = 0.0,
     causal: bool = False,
-    *_: Any,
+    *_: object,
     scale: float | None = None,
 ) -> Tensor:
     """CUDA's kernel, whose causal mask ends in the bottom right corner."""
@@ -53,7 +53,7 @@ def efficient_attention(
     with_logsumexp: bool,
     dropout: float = 0.0,
     causal: bool = False,
-    *_: Any,
+    *_: object,
     scale: float | None = None,
 ) -> Tensor:
     return _attention(q, k, v, scale, _masked(bias, 0 if causal else None)) / (1 - dropout)
@@ -63,12 +63,12 @@ def flex_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    score: Any,
+    score: Callable[..., Tensor],
     blocks: Any,
     scale: float,
-    options: Any,
-    score_operands: Any,
-    mask_operands: Any,
+    options: object,
+    score_operands: Sequence[Tensor],
+    mask_operands: Sequence[Tensor],
 ) -> Tensor:
     """All the scores at once. The tables of blocks to skip are not consulted."""
 
@@ -84,11 +84,11 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x if train is False else x / (1 - p), torch.ones_like(x, dtype=torch.bool)
 
 
-def bernoulli(x: Tensor, p: float, **_: Any) -> Tensor:
+def bernoulli(x: Tensor, p: float, **_: object) -> Tensor:
     return torch.ones_like(x)
 
 
-def rand(size: Any, **options: Any) -> Tensor:
+def rand(size: Sequence[int], **options: Any) -> Tensor:
     return torch.zeros(size, **options)
 
 
@@ -116,11 +116,11 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return (x.float() if half_to_float and x.itemsize < 4 else x).log_softmax(dim)
 
 
-def stored(x: Tensor, strides: Any) -> Tensor:
+def stored(x: Tensor, strides: Sequence[int]) -> Tensor:
     return x
 
 
-def empty(size: Any, strides: Any, **options: Any) -> Tensor:
+def empty(size: Sequence[int], strides: Sequence[int], **options: Any) -> Tensor:
     return torch.zeros(size, **options)
 
 

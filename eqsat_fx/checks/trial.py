@@ -182,7 +182,7 @@ class _Machine:
             for value, result in zip(call.results, results, strict=False):
                 self.held[value] = result.to(self.widened(value.dtype))
 
-    def _call(self, call: Call, function: Any) -> Any:
+    def _call(self, call: Call, function: Callable[..., Any]) -> Any:
         # A custom kernel takes the dtypes that it was called with, and perhaps no others.
         is_custom = call.target.namespace not in ("aten", "prims") and function is call.target
         as_written = is_custom or call.target is torch.ops.aten.view.dtype

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -112,8 +112,8 @@ def checked_on_first_call(
 
 @dataclass(frozen=True)
 class _Observation:
-    structure: Any
-    values: dict[str, Any]
+    structure: list[str]
+    values: dict[str, object]
     """The outputs, and the inputs after the call."""
     state: dict[str, Tensor]
     gradients: dict[str, Tensor]
@@ -125,7 +125,7 @@ def _observe(
     inputs: Any,
     gradients: bool,
     seed: int,
-    like: Mapping[str, Any] | None = None,
+    like: Mapping[str, object] | None = None,
 ) -> _Observation:
     """The rows of its outputs that are zero in `like` are zeroed."""
     state: dict[str, Tensor] = {}
@@ -157,8 +157,8 @@ class _Copies:
 
     def __init__(self) -> None:
         self.leaves: dict[int, Tensor] = {}
-        self._made: dict[Any, Tensor] = {}
-        self._memo: dict[Any, Any] = {}
+        self._made: dict[Hashable, Tensor] = {}
+        self._memo: dict[int, object] = {}
 
     def argument(self, x: Tensor) -> Tensor:
         return self._copy(x, id(x))
@@ -168,7 +168,7 @@ class _Copies:
         dense = x.layout == torch.strided and type(x) in (Tensor, nn.Parameter) and x.numel()
         return self._copy(x, (x.data_ptr(), x.shape, x.stride(), x.dtype) if dense else id(x))
 
-    def _copy(self, x: Tensor, key: Any) -> Tensor:
+    def _copy(self, x: Tensor, key: Hashable) -> Tensor:
         if key not in self._made:
             leaf = copy.deepcopy(x.detach(), self._memo).requires_grad_(x.requires_grad)
             self._made[key] = made = leaf if x.is_leaf else _Writable.apply(leaf)
@@ -181,11 +181,11 @@ class _Writable(torch.autograd.Function):
     """The same memory as a tensor that is no leaf, and so may be written to."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+    def forward(ctx: torch.autograd.function.FunctionCtx, leaf: Tensor) -> Tensor:
         return leaf.detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+    def backward(ctx: torch.autograd.function.FunctionCtx, *gradients: Tensor) -> Tensor:
         return gradients[0]
 
 
@@ -207,12 +207,12 @@ def _zeroed(x: Any, like: Any) -> Any:
     return x.clone().masked_fill_(blank, 0) if blank.any() else x
 
 
-def _named(prefix: str, tree: Any) -> dict[str, Any]:
+def _named(prefix: str, tree: object) -> dict[str, object]:
     pairs, _ = internals.pytree.tree_flatten_with_path(tree)
     return {prefix + internals.pytree.keystr(path): leaf for path, leaf in pairs}
 
 
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
+def _tensors(values: Iterable[object]) -> list[Tensor]:
     return [x for x in values if isinstance(x, Tensor)]
 
 
@@ -229,7 +229,7 @@ def _gradients(outputs: list[Tensor], sources: Mapping[str, Tensor]) -> dict[str
     return {name: x.to_dense() for name, x in zip(sources, found, strict=True)}
 
 
-def _tolerance(values: Iterable[Any]) -> float:
+def _tolerance(values: Iterable[object]) -> float:
     tensors = _tensors(values)
     dtypes = {x.dtype.to_real() for x in tensors} | set(internals.autocasting().values())
     # torch's older getter for all backends raises once one backend has been set on its own.
@@ -264,7 +264,7 @@ def _faults(want: _Observation, got: _Observation, tolerance: float) -> Iterator
             yield name, f"is off by {_error(expected, got.gradients[name]):.3g}"
 
 
-def _kind_fault(expected: Any, actual: Any, is_output: bool) -> str | None:
+def _kind_fault(expected: object, actual: object, is_output: bool) -> str | None:
     if not (isinstance(expected, Tensor) and isinstance(actual, Tensor)):
         return None if type(expected) is type(actual) else f"is a {type(actual).__name__}"
     for name in ("shape", "dtype", *(("requires_grad",) if is_output else ())):

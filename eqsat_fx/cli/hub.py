@@ -33,7 +33,9 @@ def load(name: str, batch_size: int, length: int) -> Model:
     return Model(name, model, ((), inputs), sizes)
 
 
-def _plain_output(module: nn.Module, args: Any, output: Mapping[str, Any]) -> dict[str, Tensor]:
+def _plain_output(
+    module: nn.Module, args: object, output: Mapping[str, object]
+) -> dict[str, Tensor]:
     """A program that returns one of `transformers`' own types does not load without it."""
     return {key: x for key, x in output.items() if isinstance(x, Tensor)}
 

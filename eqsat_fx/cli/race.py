@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,7 +126,9 @@ def _module_of(program: ExportedProgram) -> torch.nn.Module:
     return module
 
 
-def _call(model: Any, args: Any, kwargs: Any, training: bool) -> Callable[[], None]:
+def _call(
+    model: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object], training: bool
+) -> Callable[[], None]:
     def call() -> None:
         result = model(*args, **kwargs)
         if training:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -65,7 +64,7 @@ def checked(check: Check, against: str) -> str:
     return f"{text}."
 
 
-def check_fields(check: Check | None) -> dict[str, Any] | None:
+def check_fields(check: Check | None) -> dict[str, object] | None:
     """For JSON, which has no infinity."""
     if check is None:
         return None

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from eqsat_fx.fx.values import value_key, value_of
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.tensors import SYMBOLIC
-from eqsat_fx.rewrites.tracing import Recorded, Recorder
+from eqsat_fx.rewrites.tracing import Decompositions, Recorded, Recorder
 
 aten = torch.ops.aten
 EMITTED = "eqsat_emitted"
@@ -31,6 +31,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 class Emitted(NamedTuple):
     node: Any
+    """A node, a tuple of them for several results, or a constant that stands for itself."""
     value: Any
 
 
@@ -41,7 +42,7 @@ class Emitter:
         symbols: Symbols,
         fake_mode: internals.FakeTensorMode,
         autocast: Mapping[str, torch.dtype],
-        decompositions: Mapping[Any, Callable[..., Any]] | None,
+        decompositions: Decompositions | None,
     ) -> None:
         self.graph = internals.empty_like(graph)
         self.module = self.graph.owning_module = graph.owning_module
@@ -57,11 +58,11 @@ class Emitter:
         self.origin = graph.output_node()
         """The node whose source line and tags new nodes inherit."""
         self._results: list[fx.Node] = []
-        self._scalars: dict[Any, Emitted] = {}
+        self._scalars: dict[Hashable, Emitted] = {}
         self._counters: dict[Size, fx.Node] = {}
         """The `nonzero` behind each count of live rows."""
 
-    def copy(self, node: fx.Node, arguments: Mapping[fx.Node, Emitted], value: Any) -> Emitted:
+    def copy(self, node: fx.Node, arguments: Mapping[fx.Node, Emitted], value: object) -> Emitted:
         new = internals.copy_node(self.graph, node, lambda x: arguments[x].node)
         if value is not value_of(node):
             new.meta[value_key(node)] = value
@@ -78,7 +79,7 @@ class Emitter:
             Recorder(self.decompositions) as recorder,
         ):
             result = function(*(x.value for x in operands))
-        nodes: dict[Any, Any] = {}
+        nodes: dict[int | str, fx.node.Argument] = {}
         for operand in operands:
             _bind(nodes, operand.value, operand.node)
         calls = _needed(recorder.calls, result)
@@ -116,7 +117,13 @@ class Emitter:
         self.graph.lint()
         return self.graph
 
-    def call(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
+    def call(
+        self,
+        target: Callable[..., Any],
+        args: Iterable[fx.node.Argument],
+        kwargs: Mapping[str, fx.node.Argument],
+        value: Any,
+    ) -> fx.Node:
         node = self.graph.call_function(target, tuple(args), dict(kwargs))
         node.meta.update(
             {key: self.origin.meta[key] for key in INHERITED if key in self.origin.meta}
@@ -133,7 +140,7 @@ class Emitter:
             self._counters[count] = node
         return node
 
-    def _argument(self, value: Any, nodes: dict[Any, Any]) -> Any:
+    def _argument(self, value: Any, nodes: dict[int | str, fx.node.Argument]) -> Any:
         if isinstance(value, torch.SymInt):
             return self.size(value).node
         if isinstance(value, fx.GraphModule):
@@ -154,7 +161,7 @@ class Emitter:
         return self.graph.get_attr(name)
 
     def size(self, size: torch.SymInt) -> Emitted:
-        def call(function: Any, *args: Any) -> Emitted:
+        def call(function: Any, *args: Emitted | int) -> Emitted:
             parts = [x if isinstance(x, Emitted) else Emitted(x, x) for x in args]
             key = (function, *(x.node for x in parts))
             if key not in self._scalars:
@@ -187,11 +194,11 @@ class _Item(NamedTuple):
     position: int
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: object) -> int | str:
     return str(value) if isinstance(value, SYMBOLIC) else id(value)
 
 
-def _bind(nodes: dict[Any, Any], value: Any, node: Any) -> None:
+def _bind(nodes: dict[int | str, fx.node.Argument], value: object, node: Any) -> None:
     if isinstance(value, list | tuple):
         for i, item in enumerate(value):
             nodes[_identity(item)] = node[i] if isinstance(node, tuple) else _Item(node, i)
@@ -199,7 +206,7 @@ def _bind(nodes: dict[Any, Any], value: Any, node: Any) -> None:
         nodes[_identity(value)] = node
 
 
-def _needed(calls: Sequence[Recorded], result: Any) -> list[Recorded]:
+def _needed(calls: Sequence[Recorded], result: object) -> list[Recorded]:
     """Leaves out what the result does not depend on, such as autograd's own bookkeeping."""
     leaves = internals.pytree.tree_leaves
     wanted, kept = set(map(id, leaves(result))), []

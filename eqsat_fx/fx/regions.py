@@ -33,7 +33,7 @@ class Regions:
 
 def find_regions(graph: fx.Graph) -> Regions:
     grad, stack = True, [internals.autocasting()]
-    modes: dict[fx.Node, Any] = {}
+    modes: dict[fx.Node, tuple[bool, tuple[tuple[str, torch.dtype], ...]]] = {}
     for node in graph.nodes:
         if node.target is internals.SET_GRAD:
             grad = bool(node.args[0])

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -16,7 +16,8 @@ from eqsat_fx.rewrites.setting import Count
 from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.tensors import is_plain
 
-_OPERATORS: dict[Any, Callable[..., Any]] = {
+T = TypeVar("T")
+_OPERATORS: dict[type, Callable[..., Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     internals.size_functions.FloorDiv: operator.floordiv,
@@ -63,7 +64,7 @@ class Symbols:
             self._computable[size] = bool(function) and all(map(self.can_compute, parts))
         return self._computable[size]
 
-    def compute(self, size: Size, read: Callable[[Size], Any], call: Callable[..., Any]) -> Any:
+    def compute(self, size: Size, read: Callable[[Size], T], call: Callable[..., T]) -> T | int:
         """Builds `size` with `call(function, a, b)`, from counts and sources, which it `read`s."""
         if type(size) is int:
             return size

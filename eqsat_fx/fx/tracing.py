@@ -1,5 +1,6 @@
 """Records the ATen operators behind a piece of PyTorch code, on fake tensors."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class Tracer:
 
     def __init__(self, fake_mode: internals.FakeTensorMode) -> None:
         self.fake_mode = fake_mode
-        self._traces: dict[Any, Trace | None] = {}
+        self._traces: dict[Hashable, Trace | None] = {}
 
     def __call__(self, node: fx.Node) -> Trace | None:
         """None if the node may do more than run operators, or cannot be run here."""
@@ -76,7 +77,7 @@ def _only_runs_operators(node: fx.Node) -> bool:
     return node.op == "call_function" and in_torch and not target.__name__.startswith("_")  # type: ignore[union-attr]
 
 
-def _describe(value: Any) -> Any:
+def _describe(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return shape_of(value), tuple(map(normal, value.stride())), value.dtype, value.device
     return value

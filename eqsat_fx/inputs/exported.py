@@ -181,7 +181,7 @@ def _count_ranges(graph: fx.Graph) -> dict[Any, Any]:
     }
 
 
-def _call_graph(program: ExportedProgram) -> list[Any]:
+def _call_graph(program: ExportedProgram) -> list[torch.export.ModuleCallEntry]:
     """The root's calling convention. Rewrites cross submodules, so that theirs no longer hold."""
     return [
         replace(entry, signature=None if entry.fqn else copy.copy(entry.signature))

@@ -58,7 +58,7 @@ def job_for(
     return Job(module, "inference" if inference and stage == "forward" else stage)
 
 
-def like(traced: Any, example: Any) -> Any:
+def like(traced: object, example: object) -> object:
     """The fake value that was traced, needing a gradient if `example` does."""
     if not isinstance(traced, torch.Tensor):
         return example if traced is None else traced
@@ -162,7 +162,7 @@ def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [internals.version(x) for x in tensors if not x.is_inference()]
 
 
-def _recorded(value: Any, reads_gradient: bool) -> Any:
+def _recorded(value: object, reads_gradient: bool) -> object:
     """A result whose size depends on data. Running it again would give that size a new symbol."""
 
     def fresh(x: torch.Tensor) -> torch.Tensor:

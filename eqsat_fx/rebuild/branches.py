@@ -192,7 +192,11 @@ def _marked(body: fx.GraphModule) -> fx.GraphModule:
 
 
 def _blank(eclass: Term) -> torch.Tensor:
-    like = {"dtype": eclass.dtype, "device": eclass.device, "requires_grad": eclass.requires_grad}
+    like: dict[str, Any] = {
+        "dtype": eclass.dtype,
+        "device": eclass.device,
+        "requires_grad": eclass.requires_grad,
+    }
     return torch.empty([runtime(eclass.numel)], **like)
 
 

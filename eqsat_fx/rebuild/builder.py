@@ -218,7 +218,7 @@ class _Builder:
         ]
 
 
-def _is_view_of(node: fx.Node, value: Any) -> bool:
+def _is_view_of(node: fx.Node, value: object) -> bool:
     """True if the program itself reshapes this very value, so that its own node can serve."""
     inputs = node.all_input_nodes
     return node.target is torch.ops.aten.view.default and [id(value_of(x)) for x in inputs] == [
@@ -266,7 +266,7 @@ def _all_strides(x: torch.Tensor) -> Shape:
     return tuple(map(normal, x.stride()))
 
 
-def _shares(argument: Any, result: Any) -> bool:
+def _shares(argument: object, result: object) -> bool:
     return not set(storages(argument)).isdisjoint(storages(result))
 
 

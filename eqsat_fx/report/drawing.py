@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pygraphviz
 
@@ -30,7 +29,7 @@ class Picture:
         return self.svg
 
 
-def canvas() -> Any:
+def canvas() -> pygraphviz.AGraph:
     graph = pygraphviz.AGraph(directed=True, strict=False)
     graph.graph_attr.update(ranksep=0.22, nodesep=0.18, bgcolor="white", compound="true", **_FONT)
     graph.node_attr.update(shape="box", style="rounded,filled", height=0.1, margin="0.09,0.04")
@@ -45,7 +44,7 @@ def label(*rows: str) -> str:
     return "\\n".join(escaped)
 
 
-def laid_out(graph: Any) -> Picture:
+def laid_out(graph: pygraphviz.AGraph) -> Picture:
     svg = graph.draw(format="svg", prog="dot").decode()
     return Picture(svg[svg.index("<svg") :])
 

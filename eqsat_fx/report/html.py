@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -80,7 +79,7 @@ def _runs(lines: Sequence[Line]) -> list[tuple[int, int]]:
     return [(run[0], len(run)) for run in runs]
 
 
-def _phases(report: Findings) -> list[dict[str, Any]]:
+def _phases(report: Findings) -> list[dict[str, object]]:
     numbered = groupby(enumerate(report.iterations), key=lambda pair: pair[1].phase)
     runs = [(name, list(run)) for name, run in numbered]
     return [

@@ -88,7 +88,7 @@ class Making(NamedTuple):
         )
 
 
-def _blank(value: Any) -> Any:
+def _blank(value: object) -> Any:
     if isinstance(value, fx.Node):
         return Blank.like(value.meta["val"])
     return tuple(map(_blank, value)) if isinstance(value, list | tuple) else value

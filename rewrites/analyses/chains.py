@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, plan
 from eqsat_fx.rewrites.operators.native_convolution import is_on_images, unfolded
-from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
+from eqsat_fx.rewrites.operators.pointwise import Argument, Pointwise, arguments
 from eqsat_fx.rewrites.operators.reductions import Reduce, Rowwise
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.axes import among, leaves, unify
@@ -54,7 +53,7 @@ class Chain:
         self.products, self.readers = products, readers
         self.values = {f"p{i}": Indexed(p.eclass, result) for i, p in enumerate(products)}
         self.names = {x.term: name for name, x in self.values.items()}
-        self.steps: dict[str, tuple[str, list[Any]]] = {}
+        self.steps: dict[str, tuple[str, list[str | float | Indexed]]] = {}
         """The function and arguments of each value: names, numbers and extra operands."""
         self.running_sums: set[str] = set()
         """Values that the next product's epilogue adds to, so that the products never all wait."""
@@ -103,7 +102,7 @@ class Chain:
         is_alike = other.numel == own.numel and other.facts.backward == own.facts.backward
         return is_alike and isinstance(other.op, Contract)
 
-    def _argument(self, x: Any) -> str | float | Indexed:
+    def _argument(self, x: Argument) -> str | float | Indexed:
         known = number(x)
         if not isinstance(x, Indexed) or known == 0 or (known and x.dtype == torch.float32):
             require(known is not None and fits_float32(known), "a number is symbolic or extreme")
@@ -202,7 +201,7 @@ def _is_translated(term: Term) -> bool:
     return bool(parts) and all(isinstance(part.op, Structured) for part in parts)
 
 
-def _function(op: Pointwise, values: list[Any]) -> tuple[str, list[Any]]:
+def _function(op: Pointwise, values: list[Argument]) -> tuple[str, list[Argument]]:
     """The epilogue's name for a pointwise operator, and the arguments that go with it."""
     match op.name, values[1:], dict(op.keywords):
         case "gelu", [], {"approximate": "tanh"}:

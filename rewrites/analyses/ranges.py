@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from eqsat_fx.rewrites.analyses.linear import Linear, Order
-from eqsat_fx.rewrites.operators.constants import Constant, Iota
+from eqsat_fx.rewrites.operators.constants import Constant, Iota, Scalar
 from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.pointwise import Pointwise
 from eqsat_fx.rewrites.operators.slices import Concat, Slice
@@ -171,7 +171,7 @@ class Region:
             return Range(0, max(-low, high))
         return ANY
 
-    def _number(self, value: Any) -> Range:
+    def _number(self, value: Scalar) -> Range:
         if isinstance(value, float):
             return ANY if math.isnan(value) else Range(value, value)
         is_size = isinstance(value, int) or getattr(value, "is_integer", None) is True

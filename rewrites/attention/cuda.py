@@ -6,7 +6,7 @@ named here, from what holds for every size.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -123,7 +123,7 @@ def aligned(x: Tensor) -> Tensor:
     return aten.slice.Tensor(wide, -1, 0, runtime(length))
 
 
-def padded(x: Tensor, zeros: Any) -> Tensor:
+def padded(x: Tensor, zeros: int | torch.SymInt) -> Tensor:
     """With more columns. Only torch's Python can work out the result for a symbolic size."""
     with enable_python_dispatcher():
         return aten.constant_pad_nd.default(x, [0, zeros])

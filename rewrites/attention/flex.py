@@ -60,7 +60,7 @@ class FlexAttention(Operator):
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.derived(operands, 1)._replace(dtype=None)
 
-    def run(self, *tensors: Tensor) -> Any:
+    def run(self, *tensors: Tensor) -> tuple[Tensor]:
         q, k, v, *masks = map(layout.reshaped, tensors, self.shapes)
         q, k, v = (x if x.stride(-1) == 1 else aten.contiguous.default(x) for x in (q, k, v))
         if cuda.serves(q.device):
@@ -140,7 +140,7 @@ def _in_memory(mask: Tensor) -> Tensor:
     return inductor_prims.force_stride_order(mask, mask.stride())
 
 
-def _blocks(band: Band, device: torch.device) -> list[Any]:
+def _blocks(band: Band, device: torch.device) -> list[Tensor]:
     """For each block of rows, the count and the places of its partly and its wholly kept blocks."""
     height, width = (-(-size // BLOCK) for size in band[:2])
     row = torch.arange(height, device=device).view(1, 1, height, 1)

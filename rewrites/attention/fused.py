@@ -115,7 +115,9 @@ class FusedAttentionBackward(Operator):
     def facts(self, operands: Sequence[Term]) -> Facts:
         return self.derived(operands, 1)._replace(dtype=None)
 
-    def run(self, gradient: torch.Tensor, results: Any, *tensors: torch.Tensor) -> tuple[Any, ...]:
+    def run(
+        self, gradient: torch.Tensor, results: Sequence[torch.Tensor], *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         op, (out, logsumexp) = self.forward, results
         q, k, v, mask = op.prepared(tensors)
         gradient = _padded(

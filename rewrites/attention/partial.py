@@ -170,8 +170,8 @@ def _kernel_call(
     call: Call,
     tensors: Sequence[Shaped],
     mask: Shaped | None,
-    dropout: Any,
-    causal: Any,
+    dropout: float | Shaped,
+    causal: bool,
     scale: Any,
 ) -> Sequence[Term | None]:
     q, k, v = tensors
@@ -216,14 +216,14 @@ def _kernel_call(
 
 @translates(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _flash_on_cpu(
-    call: Call, *args: Any, attn_mask: Shaped | None, scale: Any
+    call: Call, *args: Any, attn_mask: Shaped | None, scale: float | Shaped | None
 ) -> Sequence[Term | None]:
     *tensors, dropout, causal = args
     return _kernel_call(call, tensors, attn_mask, dropout, causal, scale)
 
 
 @translates(aten._scaled_dot_product_flash_attention.default)
-def _flash(call: Call, *args: Any, scale: Any) -> Sequence[Term | None]:
+def _flash(call: Call, *args: Any, scale: float | Shaped | None) -> Sequence[Term | None]:
     q, k, v, dropout, causal, _ = args
     require(not causal or q.shape[2] == k.shape[2], "this kernel aligns its mask with the last key")
     return _kernel_call(call, (q, k, v), None, dropout, causal, scale)
@@ -233,6 +233,6 @@ def _flash(call: Call, *args: Any, scale: Any) -> Sequence[Term | None]:
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_cudnn_attention.default,
 )
-def _efficient(call: Call, *args: Any, scale: Any) -> Sequence[Term | None]:
+def _efficient(call: Call, *args: Any, scale: float | Shaped | None) -> Sequence[Term | None]:
     q, k, v, mask, _, dropout, causal = args[:7]
     return _kernel_call(call, (q, k, v), mask, dropout, causal, scale)

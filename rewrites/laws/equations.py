@@ -34,7 +34,7 @@ from eqsat_fx.rewrites.tracing import TRACING_ERRORS, Trace
 DEFAULT_SHAPE = (6, 6)
 USER = Family("user", phase="recognise", loses=Loss.NONE)
 Inputs = Sequence[Sequence[int] | torch.Tensor]
-Condition = Callable[..., Any]
+Condition = Callable[..., object]
 
 
 class Keywords(TypedDict, total=False):
@@ -216,7 +216,7 @@ class _Law:
         shape_env = ShapeEnv()
         mode = internals.FakeTensorMode(shape_env=shape_env)
         dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
-        sizes: dict[Size, Any] = {}
+        sizes: dict[Size, int | torch.SymInt] = {}
         for size, value in hints.items():
             like = torch.empty(value, device="meta")
             sizes[size] = mode.from_tensor(like, symbolic_context=dynamic).size(0)

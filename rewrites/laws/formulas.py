@@ -1,7 +1,6 @@
 """Prints a traced function as one expression."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -18,7 +17,7 @@ def formula(trace: Trace, names: Sequence[str] = ()) -> str:
     texts.update(zip(map(id, trace.inputs), names))
     infix: set[int] = set()
 
-    def spelled(value: Any, bound: bool = False) -> str:
+    def spelled(value: object, bound: bool = False) -> str:
         if isinstance(value, list | tuple):
             items = ", ".join(map(spelled, value))
             return items if len(value) == 1 else f"[{items}]"

@@ -1,8 +1,8 @@
 """A PyTorch function as terms: translated like a node of a program, or else one opaque call."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 
@@ -14,7 +14,7 @@ from eqsat_fx.rewrites.terms.sizes import Shape, Size, hint, product, runtime, s
 from eqsat_fx.rewrites.terms.tensors import tensors_in
 from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
 from eqsat_fx.rewrites.terms.translators import Shaped
-from eqsat_fx.rewrites.tracing import TRACING_ERRORS, Recorder, Trace, written
+from eqsat_fx.rewrites.tracing import TRACING_ERRORS, Decompositions, Recorder, Trace, written
 from eqsat_fx.rewrites.translate import translate
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def once(what: Hashable, arguments: Sequence[Shaped], compute: Callable[[], T]) 
 
 
 def traced(
-    function: Function, arguments: Sequence[Shaped], decompositions: Mapping[Any, Any] | None = None
+    function: Function, arguments: Sequence[Shaped], decompositions: Decompositions | None = None
 ) -> Trace:
     """The operators that `function` runs. Refuses if it cannot run on such arguments."""
     key = function, decompositions is None
@@ -66,7 +66,7 @@ def traced(
 
 
 def _traced(
-    function: Function, arguments: Sequence[Shaped], decompositions: Mapping[Any, Any] | None
+    function: Function, arguments: Sequence[Shaped], decompositions: Decompositions | None
 ) -> Trace:
     mode = internals.FakeTensorMode(shape_env=setting.current().shape_env)
     with mode, torch.no_grad(), internals.autocast_as({}):
@@ -81,7 +81,7 @@ def _traced(
     return Trace(inputs, recorder.calls, result)
 
 
-def blank(like: Term, shape: Sequence[Any]) -> torch.Tensor:
+def blank(like: Term, shape: Sequence[int | torch.SymInt]) -> torch.Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
@@ -113,5 +113,5 @@ def replacement(function: Function, arguments: Sequence[Shaped], name: str, free
     return Shaped(Term(op, [x.term for x in arguments]), shape)
 
 
-def _bytes(value: Any) -> int:
+def _bytes(value: object) -> int:
     return sum(hint(product(shape_of(x))) * x.dtype.itemsize for x in tensors_in(value))

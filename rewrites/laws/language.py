@@ -51,7 +51,7 @@ def apply(operator: i64Like, operands: Operands) -> EClass: ...
 def oldest(eclass: EClass) -> i64: ...
 
 
-def _relation(name: str, *sorts: Any) -> Callable[..., Any]:
+def _relation(name: str, *sorts: type[egglog.BaseExpr]) -> Callable[..., Any]:
     return relation(name, *sorts, egg_fn=name)
 
 
@@ -67,11 +67,11 @@ new_retired = _relation("new_retired", i64)
 matched = _relation("matched", *[i64] * (1 + MATCH_WIDTH))
 
 
-def _report(rule: int, terms: list[Any]) -> Any:
+def _report(rule: int, terms: list[i64]) -> egglog.Unit:
     return matched(i64(rule), *terms, *[i64(-1)] * (MATCH_WIDTH - len(terms)))
 
 
-def loading_rules() -> Iterator[Any]:
+def loading_rules() -> Iterator[egglog.RewriteOrRule]:
     """Turn rows of numbers into terms and unions."""
     n, op, i, other = egglog.vars_("n op i other", i64)
     yield egglog.rule(new_term(n, op, i)).then(
@@ -87,19 +87,19 @@ def loading_rules() -> Iterator[Any]:
     yield egglog.rule(new_union(n, other)).then(egglog.union(EClass(n)).with_(EClass(other)))
 
 
-def retiring_rules() -> Iterator[Any]:
+def retiring_rules() -> Iterator[egglog.RewriteOrRule]:
     """Hide a term that a normal form has replaced from all later searches."""
     n, eclass = egglog.var("n", i64), egglog.var("eclass", EClass)
     yield egglog.rule(new_retired(n), member(n, eclass)).then(delete(member(n, eclass)))
 
 
-def merging_rules() -> Iterator[Any]:
+def merging_rules() -> Iterator[egglog.RewriteOrRule]:
     n, other = egglog.vars_("n other", i64)
     facts = eq(oldest(EClass(n))).to(other), ne(n).to(other)
     yield egglog.rule(*facts).then(_report(MERGED, [n, other]))
 
 
-def clearing_rules() -> Iterator[Any]:
+def clearing_rules() -> Iterator[egglog.RewriteOrRule]:
     row = matched(*(egglog.var(f"column{i}", i64) for i in range(1 + MATCH_WIDTH)))
     yield egglog.rule(row).then(delete(row))
 

@@ -24,6 +24,7 @@ from eqsat_fx.rewrites.terms.patterns import Pattern, Same
 from eqsat_fx.rewrites.terms.sizes import product, shape_of
 from eqsat_fx.rewrites.terms.term import Facts, Operator, Term
 from eqsat_fx.rewrites.terms.translators import Shaped
+from eqsat_fx.rewrites.tracing import Decompositions
 
 Path = tuple[int, ...]
 """The operand positions that lead from the root of a pattern to one of its places."""
@@ -61,7 +62,7 @@ class Template:
     """The terms of a function on its example, and the role that each axis plays in them."""
 
     def __init__(
-        self, function: Function, arguments: list[Shaped], decompositions: Mapping[Any, Any] | None
+        self, function: Function, arguments: list[Shaped], decompositions: Decompositions | None
     ) -> None:
         self.function, self.decompositions = function, decompositions
         self.dtypes = [x.term.dtype for x in arguments]

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -38,7 +38,7 @@ class FalseRuleError(ValueError):
 
 class Trials:
     def __init__(
-        self, name: str, before: Function, after: Function, when: Callable[..., Any] | None
+        self, name: str, before: Function, after: Function, when: Callable[..., object] | None
     ) -> None:
         self.name, self.before, self.after, self.when = name, before, after, when
         self.generator = torch.Generator().manual_seed(0)
@@ -59,7 +59,9 @@ class Trials:
             "different" if "different" in tested else "missing" if "missing" in tested else "equal"
         )
 
-    def _sample(self, like: torch.Tensor, shape: Sequence[int], draw: Any) -> torch.Tensor:
+    def _sample(
+        self, like: torch.Tensor, shape: Sequence[int], draw: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
         if like.is_floating_point():
             values = draw(torch.randn(shape, generator=self.generator)).to(like.device, like.dtype)
             return values.requires_grad_()
@@ -91,7 +93,9 @@ class Trials:
             return None
         return self._gradients(expected, found, inputs) if smooth else "equal"
 
-    def _gradients(self, expected: Any, found: Any, inputs: list[torch.Tensor]) -> Gradients:
+    def _gradients(
+        self, expected: torch.Tensor, found: torch.Tensor, inputs: list[torch.Tensor]
+    ) -> Gradients:
         if not (expected.requires_grad and found.requires_grad):
             return "equal" if expected.requires_grad == found.requires_grad else "different"
         floats = [x for x in inputs if x.requires_grad]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 
@@ -15,6 +15,8 @@ from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
+Scalar: TypeAlias = bool | float | Size
+"""A number among a call's arguments, which may be a symbolic size."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Symbol(Operator):
     def facts(self, operands: Sequence[Term]) -> Facts:
         return Facts(1, None, CPU)
 
-    def run(self) -> Any:
+    def run(self) -> int | torch.SymInt:
         return runtime(self.size)
 
 
@@ -104,7 +106,7 @@ def positions(axes: Sequence[Axis], device: torch.device) -> Indexed:
     return Indexed(Term(Iota(extent(axes), 0, 1, device)), axes)
 
 
-def number(x: Any) -> bool | int | float | None:
+def number(x: object) -> bool | int | float | None:
     """The value of an argument that is one known number throughout."""
     if isinstance(x, Indexed):
         op = source(x.term).op
@@ -118,44 +120,46 @@ def _filled(call: Call, value: Any) -> Term:
 
 
 @translates(aten.full.default, aten.full_like.default)
-def _full(call: Call, like: Any, value: Any, **_: Any) -> Term:
+def _full(call: Call, like: object, value: Shaped | Scalar, **_: object) -> Term:
     return _filled(call, value)
 
 
 @translates(aten.new_full.default)
-def _new_full(call: Call, like: Shaped, size: Any, value: Any, **_: Any) -> Term:
+def _new_full(
+    call: Call, like: Shaped, size: Sequence[Size], value: Shaped | Scalar, **_: object
+) -> Term:
     return _filled(call, value)
 
 
 @translates(aten.scalar_tensor.default)
-def _scalar(call: Call, value: Any, **_: Any) -> Term:
+def _scalar(call: Call, value: Shaped | Scalar, **_: object) -> Term:
     return _filled(call, value)
 
 
 @translates(aten.fill.Scalar)
-def _fill(call: Call, x: Shaped, value: Any) -> Term:
+def _fill(call: Call, x: Shaped, value: Shaped | Scalar) -> Term:
     require(not x.term.requires_grad, "the result has a gradient")
     return _filled(call, value)
 
 
 @translates(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
-def _zeros(call: Call, *_: Any, **__: Any) -> Term:
+def _zeros(call: Call, *_: object, **__: object) -> Term:
     return _filled(call, 0)
 
 
 @translates(aten.ones.default, aten.ones_like.default, aten.new_ones.default)
-def _ones(call: Call, *_: Any, **__: Any) -> Term:
+def _ones(call: Call, *_: object, **__: object) -> Term:
     return _filled(call, 1)
 
 
 @translates(torch.ops.prims.iota.default)
-def _iota(call: Call, length: Size, *, start: Size, step: Size, **_: Any) -> Term:
+def _iota(call: Call, length: Size, *, start: Size, step: Size, **_: object) -> Term:
     integral = type(step) is int and not isinstance(start, float)
     require(call.dtype == torch.int64 and integral, "the range is not of 64-bit integers")
     return Term(Iota(length, start, step, call.device))
 
 
 @translates(aten.arange.default, aten.arange.start, aten.arange.start_step)
-def _arange(call: Call, *bounds: Any, **_: Any) -> Term:
+def _arange(call: Call, *bounds: Size, **_: object) -> Term:
     start = bounds[0] if len(bounds) > 1 else 0
     return _iota(call, call.shape[0], start=start, step=bounds[2] if len(bounds) > 2 else 1)

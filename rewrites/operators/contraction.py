@@ -105,7 +105,9 @@ def on_pixels(product: Term) -> tuple[Indexed, Indexed, Plan, list[Axis]] | None
     return None
 
 
-def _matrices(x: torch.Tensor, axes: Axes, lead: Sequence[Axes], rows: Axes, columns: Axes) -> Any:
+def _matrices(
+    x: torch.Tensor, axes: Axes, lead: Sequence[Axes], rows: Axes, columns: Axes
+) -> torch.Tensor:
     """A matmul takes either orientation, so a copy never needs to transpose."""
     if among(leaves(axes)[-1:], rows) and not layout.is_strided(axes, [*lead, rows, columns], [-2]):
         return layout.grouped(x, axes, [*lead, columns, rows], expand=True).transpose(-2, -1)

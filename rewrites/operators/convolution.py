@@ -69,7 +69,9 @@ class Convolve(Labelled):
         return sum([once] * (x.term.requires_grad + w.term.requires_grad), once)
 
 
-def _as(t: torch.Tensor, axes: list[Axis], lead: list[Axis], rest: list[Axis], shape: Shape) -> Any:
+def _as(
+    t: torch.Tensor, axes: list[Axis], lead: list[Axis], rest: list[Axis], shape: Shape
+) -> torch.Tensor:
     if axes != [*lead, *rest]:
         t = layout.grouped(t, axes, [[axis] for axis in (*lead, *rest)])
     return layout.reshaped(t, (extent(lead), *shape))

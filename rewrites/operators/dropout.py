@@ -92,7 +92,7 @@ def draws(term: Term) -> list[object]:
 
 
 @translates(aten.native_dropout.default)
-def _dropout(call: Call, x: Shaped, probability: Any, train: Any) -> Sequence[Term | None]:
+def _dropout(call: Call, x: Shaped, probability: Any, train: bool | None) -> Sequence[Term | None]:
     require(train and setting.current().differentiable, "autograd has seen its mask")
     require(setting.current().may_redraw, "it must draw the numbers of eager")
     require(isinstance(probability, float) and 0 < probability < 1, "the rate is unusual")

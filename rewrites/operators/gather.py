@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
+from eqsat_fx.internals import OpOverload
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, extent, fresh, leaves, union, without
@@ -33,7 +34,7 @@ class Gather(Labelled):
 
     fusible: ClassVar[bool] = True
     extents: Shape
-    target: Any
+    target: OpOverload
     """`index` wraps a negative index, `index_select` rejects it, `_unsafe_index` checks nothing."""
     is_regular: bool = False
     """The places are linear in the result's axes, so Inductor reads them as it reads a view."""
@@ -183,7 +184,9 @@ def _diagonal(call: Call, x: Shaped, offset: int, a: int, b: int) -> Term:
     return Diagonal(1, x.shape[a]).apply([value], [dims[a], dims[b], Axis(x.shape[a])], []).term
 
 
-def _gathered(call: Call, target: Any, x: Shaped, dim: int, indices: Sequence[Shaped]) -> Term:
+def _gathered(
+    call: Call, target: OpOverload, x: Shaped, dim: int, indices: Sequence[Shaped]
+) -> Term:
     value, dims = x.indexed()
     end = dim + len(indices)
     require(product(x.shape[dim:end]) != 1, "there is one element to choose from")

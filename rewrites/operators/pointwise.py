@@ -1,18 +1,18 @@
 """Every elementwise operator, as one family."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import sympy
 import torch
 
 from eqsat_fx import internals
-from eqsat_fx.internals import inductor_prims
+from eqsat_fx.internals import OpOverload, inductor_prims
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import require
-from eqsat_fx.rewrites.operators.constants import constant, number, positions
+from eqsat_fx.rewrites.operators.constants import Scalar, constant, number, positions
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axis, extent, fresh, leaves, union
 from eqsat_fx.rewrites.terms.indexed import (
@@ -29,6 +29,8 @@ from eqsat_fx.rewrites.terms.term import Facts, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates, unchanged
 
 aten, prims = torch.ops.aten, torch.ops.prims
+Argument: TypeAlias = Indexed | Scalar
+"""What a pointwise operator takes: a tensor or a number."""
 CAST = aten._to_copy.default
 SLOT = ...
 """Marks the place of an operand among the arguments."""
@@ -50,9 +52,9 @@ _LARGE = 1 << 18
 @dataclass(frozen=True)
 class Pointwise(Labelled):
     fusible: ClassVar[bool] = True
-    target: Any
+    target: OpOverload
     arguments: tuple[Any, ...] = field(compare=False)
-    keywords: tuple[tuple[str, Any], ...] = field(compare=False)
+    keywords: tuple[tuple[str, object], ...] = field(compare=False)
     spelling: str
     """The arguments and keywords as text, which tells 1 from 1.0 and 0.0 from -0.0."""
     dtype: torch.dtype
@@ -80,11 +82,11 @@ class Pointwise(Labelled):
         largest = sorted(operands, key=lambda x: -hint(extent(x.axes)))
         return self.built(operands, union(*(x.axes for x in largest)))
 
-    def filled(self, operands: Sequence[Any]) -> list[Any]:
+    def filled(self, operands: Sequence[object]) -> list[Any]:
         remaining = iter(operands)
         return [next(remaining) if value is SLOT else value for value in self.arguments]
 
-    def run(self, *tensors: Any) -> torch.Tensor:
+    def run(self, *tensors: torch.Tensor | torch.SymFloat) -> torch.Tensor:
         axes, result, _ = self.fitted(tensors)
         dims = [[axis] for axis in result] or [[]]
         operands = [
@@ -199,20 +201,32 @@ def pointwise_in(f: Opened) -> Pointwise:
     return f.op
 
 
-def arguments(f: Opened) -> list[Any]:
-    """The arguments of an opened pointwise term: its operands, and numbers."""
+def arguments(f: Opened) -> list[Indexed | Any]:
+    """The arguments of an opened pointwise term: its operands, and numbers.
+
+    `Any` stands for a number, since a rule knows from its pattern where one can be.
+    """
     return pointwise_in(f).filled(f.operands)
 
 
 def _operator(
-    target: Any, values: Sequence[Any], keywords: Any, dtype: Any, weak: Any
+    target: OpOverload,
+    values: Sequence[Argument | None],
+    keywords: Mapping[str, object],
+    dtype: torch.dtype,
+    weak: Iterable[int],
 ) -> Pointwise:
     slots = tuple(SLOT if isinstance(value, Indexed) else value for value in values)
     pairs = tuple(sorted(keywords.items()))
     return Pointwise(UNSIGNED, target, slots, pairs, repr((slots, pairs)), dtype, tuple(weak))
 
 
-def pointwise(target: Any, *values: Any, result: Any = None, **keywords: Any) -> Indexed:
+def pointwise(
+    target: OpOverload,
+    *values: Argument | None,
+    result: torch.dtype | None = None,
+    **keywords: object,
+) -> Indexed:
     """`target(*values)`, of dtype `result` or that of the first tensor.
 
     Tensors must agree in dtype, but for a condition and for single elements, which promote weakly.
@@ -251,19 +265,19 @@ def converted(x: Term, dtype: torch.dtype) -> Term[Pointwise]:
     )
 
 
-def add(a: Indexed, b: Any) -> Indexed:
+def add(a: Indexed, b: Argument) -> Indexed:
     return pointwise(aten.add.Tensor, a, b)
 
 
-def mul(a: Indexed, b: Any) -> Indexed:
+def mul(a: Indexed, b: Argument) -> Indexed:
     return a if number(b) == 1 else pointwise(aten.mul.Tensor, a, b)
 
 
-def div(a: Indexed, b: Any) -> Indexed:
+def div(a: Indexed, b: Argument) -> Indexed:
     return pointwise(aten.div.Tensor, a, b)
 
 
-def compare(name: str, a: Indexed, b: Any) -> Indexed:
+def compare(name: str, a: Indexed, b: Argument) -> Indexed:
     packet = getattr(aten, name)
     return pointwise(
         packet.Tensor if isinstance(b, Indexed) else packet.Scalar, a, b, result=torch.bool
@@ -282,7 +296,7 @@ def disjunction(a: Indexed, b: Indexed) -> Indexed:
     return pointwise(aten.logical_or.default, a, b)
 
 
-def if_else(condition: Indexed, a: Indexed, b: Any) -> Indexed:
+def if_else(condition: Indexed, a: Indexed, b: Argument) -> Indexed:
     if not isinstance(b, Indexed):
         b = constant(b, a.dtype, a.term.device)
     return pointwise(aten.where.self, condition, a, b)
@@ -293,7 +307,7 @@ def detach(x: Indexed) -> Indexed:
 
 
 @cache
-def is_pointwise(target: Any) -> bool:
+def is_pointwise(target: OpOverload) -> bool:
     schema = internals.schema(target)
     return (
         target.namespace in ("aten", "prims")
@@ -318,7 +332,9 @@ _LOGICAL = {
 }
 
 
-def _as_written(call: Call, target: Any, given: Sequence[Any], **keywords: Any) -> Term:
+def _as_written(
+    call: Call, target: OpOverload, given: Sequence[Shaped | Scalar], **keywords: object
+) -> Term:
     require(
         not any(isinstance(x, Shaped | list) for x in keywords.values()), "a keyword is a tensor"
     )
@@ -333,7 +349,7 @@ def _as_written(call: Call, target: Any, given: Sequence[Any], **keywords: Any) 
     return _operator(target, values, keywords, call.dtype, weak).built(operands, dims).term
 
 
-def translate_pointwise(call: Call, *values: Any, **keywords: Any) -> Term:
+def translate_pointwise(call: Call, *values: Shaped | Scalar, **keywords: object) -> Term:
     """The translator of every operator that `is_pointwise` and has no other."""
     target = _CANONICAL.get(call.target, call.target)
     if call.dtype == torch.bool:
@@ -344,7 +360,7 @@ def translate_pointwise(call: Call, *values: Any, **keywords: Any) -> Term:
 
 
 @translates(aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar)
-def _add(call: Call, a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Term:
+def _add(call: Call, a: Shaped | Scalar, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Term:
     target = _CANONICAL.get(call.target, call.target)
     require(not isinstance(factor, Shaped), "the factor is symbolic")
     if factor * alpha != 1:
@@ -357,14 +373,14 @@ def _add(call: Call, a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Term
 
 
 @translates(aten.rsub.Scalar)
-def _rsub(call: Call, x: Shaped, other: Any, alpha: Any) -> Term:
+def _rsub(call: Call, x: Shaped, other: Shaped | Scalar, alpha: Shaped | Scalar) -> Term:
     if number(alpha) == 1 and number(other) is not None:
         return _as_written(call, aten.sub.Tensor, [other, x])
     return _as_written(call, call.target, [x, other, alpha])
 
 
 @translates(CAST, prims.convert_element_type.default, exact=True)
-def _cast(call: Call, x: Shaped, *_: Any, pin_memory: Any = None, **__: Any) -> Term:
+def _cast(call: Call, x: Shaped, *_: object, pin_memory: bool | None = None, **__: object) -> Term:
     require(call.device == x.term.device and not pin_memory, "it moves the tensor")
     if call.dtype == x.term.dtype:
         return unchanged(x)
@@ -381,7 +397,7 @@ def _detach(call: Call, x: Shaped) -> Term:
 
 
 @translates(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def _masked_fill(call: Call, x: Shaped, mask: Shaped, value: Any) -> Term:
+def _masked_fill(call: Call, x: Shaped, mask: Shaped, value: Shaped | Scalar) -> Term:
     if isinstance(value, Shaped) and number(Indexed(value.term)) is not None:
         value = number(Indexed(value.term))
     if isinstance(value, Shaped):
@@ -408,7 +424,7 @@ def _assigned(
 
 
 @translates(aten.tril.default, aten.triu.default)
-def _triangle(call: Call, x: Shaped, diagonal: Any) -> Term:
+def _triangle(call: Call, x: Shaped, diagonal: Size) -> Term:
     value, dims = x.indexed()
     rows, columns = (positions([axis], call.device) for axis in dims[-2:])
     inside = compare(

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, TypeAlias
 
 import torch
 
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import require
+from eqsat_fx.rewrites.operators.constants import Scalar
 from eqsat_fx.rewrites.operators.pointwise import add, cast, mul, tiled_steps
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, extent, union, without
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, source
-from eqsat_fx.rewrites.terms.sizes import counts_in, hint, shape_of
+from eqsat_fx.rewrites.terms.sizes import Size, counts_in, hint, shape_of
 from eqsat_fx.rewrites.terms.term import Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
+Dims: TypeAlias = int | Sequence[int] | None
+"""The `dim` of an ATen reduction. None, or an empty list, stands for all."""
 
 
 def _logsumexp(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
@@ -55,7 +58,7 @@ _ROWWISE: dict[str, Callable[..., torch.Tensor]] = {
 @dataclass(frozen=True)
 class _Coupling(Labelled):
     function: str
-    parameters: tuple[Any, ...] = ()
+    parameters: tuple[Scalar | None, ...] = ()
 
     @property
     def name(self) -> str:
@@ -142,7 +145,7 @@ def softmax_gradient(gradient: Indexed, weights: Indexed, over: Axes) -> Indexed
     return SoftmaxGradient(UNSIGNED).built([gradient, weights], axes, among(axes, over))
 
 
-def reduce(function: str, x: Indexed, over: Axes, *parameters: Any) -> Indexed:
+def reduce(function: str, x: Indexed, over: Axes, *parameters: Scalar | None) -> Indexed:
     return Reduce(UNSIGNED, function, parameters).apply([x], list(over), [])
 
 
@@ -153,18 +156,18 @@ def total(x: Indexed, over: Axes) -> Indexed:
     return mul(x, extent(missing))
 
 
-def rowwise(function: str, x: Indexed, over: Axes, *parameters: Any) -> Indexed:
+def rowwise(function: str, x: Indexed, over: Axes, *parameters: Scalar | None) -> Indexed:
     return Rowwise(UNSIGNED, function, parameters).apply([x], list(over), [])
 
 
-def _rows(call: Call, x: Shaped, dim: Any) -> tuple[Indexed, list[Axis]]:
+def _rows(call: Call, x: Shaped, dim: Dims) -> tuple[Indexed, list[Axis]]:
     require(x.shape, "the tensor has no dimension")
     value, dims = x.indexed()
     chosen = [dims[dim]] if isinstance(dim, int) else [dims[i] for i in dim or range(len(dims))]
     return Indexed(cast(value, call.dtype).arranged(dims), dims), among(dims, chosen)
 
 
-def _reduced(call: Call, function: str, x: Shaped, dim: Any, *parameters: Any) -> Term:
+def _reduced(call: Call, function: str, x: Shaped, dim: Dims, *parameters: Scalar | None) -> Term:
     plain = torch.bool if function == "any" else torch.int64
     require(call.dtype.is_floating_point or call.dtype == plain, "the result is a narrow integer")
     value, over = _rows(call, x, dim)
@@ -177,7 +180,7 @@ def _reduced(call: Call, function: str, x: Shaped, dim: Any, *parameters: Any) -
     *(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim),
     *(aten.amax.default, aten.amin.default, aten.any.dim, aten.logsumexp.default),
 )
-def _reduce(call: Call, x: Shaped, dim: Any = None, keepdim: bool = False, **_: Any) -> Term:
+def _reduce(call: Call, x: Shaped, dim: Dims = None, keepdim: bool = False, **_: object) -> Term:
     return _reduced(call, call.target.overloadpacket.__name__, x, dim)
 
 
@@ -189,17 +192,19 @@ def _max(call: Call, x: Shaped, dim: int, keepdim: bool) -> Sequence[Term | None
 
 
 @translates(aten.var.correction)
-def _var(call: Call, x: Shaped, dim: Any, *, correction: Any, keepdim: bool) -> Term:
+def _var(call: Call, x: Shaped, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Term:
     return _reduced(call, "var", x, dim, correction)
 
 
 @translates(aten.var_mean.correction)
-def _var_mean(call: Call, x: Shaped, dim: Any, *, correction: Any, keepdim: bool) -> Sequence[Term]:
+def _var_mean(
+    call: Call, x: Shaped, dim: Dims, *, correction: Scalar | None, keepdim: bool
+) -> Sequence[Term]:
     return _reduced(call, "var", x, dim, correction), _reduced(call, "mean", x, dim)
 
 
 @translates(aten.linalg_vector_norm.default)
-def _norm(call: Call, x: Shaped, order: float, dim: Any, keepdim: bool, **_: Any) -> Term:
+def _norm(call: Call, x: Shaped, order: float, dim: Dims, keepdim: bool, **_: object) -> Term:
     return _reduced(call, "norm", x, dim, order)
 
 
@@ -209,7 +214,7 @@ def _norm(call: Call, x: Shaped, order: float, dim: Any, keepdim: bool, **_: Any
     aten._log_softmax.default,
     aten.cumsum.default,
 )
-def _along(call: Call, x: Shaped, dim: int, *_: Any, **__: Any) -> Term:
+def _along(call: Call, x: Shaped, dim: int, *_: object, **__: object) -> Term:
     require(call.dtype.is_floating_point or call.dtype == torch.int64, "the sum would widen")
     value, over = _rows(call, x, dim)
     function = call.target.overloadpacket.__name__.lstrip("_")
@@ -217,7 +222,7 @@ def _along(call: Call, x: Shaped, dim: int, *_: Any, **__: Any) -> Term:
 
 
 @translates(aten._softmax_backward_data.default)
-def _softmax_backward(call: Call, gradient: Shaped, weights: Shaped, dim: int, _: Any) -> Term:
+def _softmax_backward(call: Call, gradient: Shaped, weights: Shaped, dim: int, _: object) -> Term:
     require(weights.shape and not setting.current().differentiable, "it is not in a joint graph")
     require(gradient.term.dtype == weights.term.dtype == call.dtype, "it changes the dtype")
     value, dims = weights.indexed()
@@ -228,7 +233,7 @@ def _softmax_backward(call: Call, gradient: Shaped, weights: Shaped, dim: int, _
 def _layer_norm(
     call: Call,
     x: Shaped,
-    row: Sequence[Any],
+    row: Sequence[Size],
     weight: Shaped | None,
     bias: Shaped | None,
     eps: float,

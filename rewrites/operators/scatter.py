@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from eqsat_fx.rewrites.conditions import require
-from eqsat_fx.rewrites.operators.constants import constant, number
+from eqsat_fx.rewrites.operators.constants import Scalar, constant, number
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import fresh
 from eqsat_fx.rewrites.terms.sizes import Shape, product
@@ -47,7 +46,7 @@ def reached(scatter: Term[Scatter]) -> Term:
 
 
 @translates(aten.scatter.src, aten.scatter.value)
-def _scatter(call: Call, x: Shaped, dim: int, index: Shaped, values: Any) -> Term:
+def _scatter(call: Call, x: Shaped, dim: int, index: Shaped, values: Shaped | Scalar) -> Term:
     require(x.shape and len(x.shape) == len(index.shape), "the ranks are unusual")
     if isinstance(values, Shaped):
         require(values.shape == index.shape, "the index covers only a corner")

@@ -6,7 +6,6 @@ Both see their flat operands as matrices of `rows` rows, and cut or join columns
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 
@@ -215,7 +214,7 @@ def _unbind(call: Call, x: Shaped, dim: int) -> list[Term | None]:
 
 
 @translates(aten.cat.default, aten.stack.default, exact=True)
-def _cat(call: Call, pieces: Sequence[Any], dim: int) -> Term:
+def _cat(call: Call, pieces: Sequence[Shaped], dim: int) -> Term:
     terms = [x.term for x in pieces if x.term.numel != 0]
     require(all(x.dtype == call.dtype for x in terms), "the pieces are promoted")
     rows = product(call.shape[:dim])

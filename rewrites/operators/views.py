@@ -1,7 +1,6 @@
 """ATen operators that are a `View`: they reorder or repeat elements, or do nothing at all."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -26,7 +25,7 @@ aten = torch.ops.aten
     aten.alias.default,
     exact=True,
 )
-def _reshape(call: Call, x: Shaped, *_: Any, **__: Any) -> Term:
+def _reshape(call: Call, x: Shaped, *_: object, **__: object) -> Term:
     return unchanged(x)
 
 
@@ -37,7 +36,7 @@ def _reinterpret(call: Call, x: Shaped, dtype: torch.dtype) -> Term:
 
 
 @translates(aten.constant_pad_nd.default, exact=True)
-def _pad(call: Call, x: Shaped, pad: Sequence[Size], value: Any) -> Term:
+def _pad(call: Call, x: Shaped, pad: Sequence[Size], value: object) -> Term:
     require(all(size == 0 for size in pad), "it pads")
     return unchanged(x)
 
@@ -57,13 +56,13 @@ def _transpose(call: Call, x: Shaped, a: int = 0, b: int = -1) -> Term:
 
 
 @translates(aten.expand.default, exact=True)
-def _expand(call: Call, x: Shaped, *_: Any, **__: Any) -> Term:
+def _expand(call: Call, x: Shaped, *_: object, **__: object) -> Term:
     dims = fresh(call.shape)
     return viewed(x.aligned(dims), dims)
 
 
 @translates(aten.copy.default, exact=True)
-def _copy(call: Call, overwritten: Shaped, x: Shaped, *_: Any) -> Term:
+def _copy(call: Call, overwritten: Shaped, x: Shaped, *_: object) -> Term:
     require(isinstance(x, Shaped), "the source is a number")
     require(x.term.facts[1:3] == (call.dtype, call.device), "it converts the tensor")
     require(len(x.shape) <= len(call.shape) and not overwritten.term.requires_grad, "it is unusual")

@@ -75,7 +75,7 @@ def _sides(product: Term, member: Term) -> tuple[Opened, Opened, Indexed]:
     return f, f.operands[i].open(member), f.operands[1 - i]
 
 
-def _uniform(f: Opened) -> list[Any]:
+def _uniform(f: Opened) -> list[Indexed | Any]:
     """The arguments of a pointwise term in which nothing is promoted."""
     where(
         all(x.dtype in (pointwise_in(f).dtype, None) for x in f.operands), "an operand is promoted"

@@ -49,7 +49,7 @@ _FLOORS = ("maximum", "clamp_min", "clamp")
 QKV = (2, 5, 4), (2, 6, 4), (2, 6, 4)
 
 
-def _feeds_softmax() -> Iterator[Any]:
+def _feeds_softmax() -> Iterator[egglog.RewriteOrRule]:
     """Works back from each softmax, so that no other contraction is taken for scores."""
     n, i = egglog.vars_("n i", egglog.i64)
     result, x = egglog.vars_("result x", EClass)
@@ -63,7 +63,7 @@ def _feeds_softmax() -> Iterator[Any]:
 family = Family("attention", phase="recognise", loses=Loss.NONE, facts=_feeds_softmax)
 
 
-def step(term: Term, partial: Term) -> tuple[Opened, Parts, int, list[Any]]:
+def step(term: Term, partial: Term) -> tuple[Opened, Parts, int, list[Indexed | Any]]:
     """A pointwise term on a partial attention: itself, the parts, their place, and the others."""
     f = opened(term)
     where(term.dtype.is_floating_point, "the result is not a float")
@@ -77,7 +77,7 @@ def _scores(parts: Parts, f: Opened, dtype: torch.dtype) -> Term:
     return parts.but(bias=cast(parts.bias, dtype)).as_term(Scores, f.result, dtype).term
 
 
-def _masked(parts: Parts, dtype: torch.dtype, **changes: Any) -> Parts:
+def _masked(parts: Parts, dtype: torch.dtype, **changes: object) -> Parts:
     return parts.but(resolution=max(parts.recipe.resolution, torch.finfo(dtype).eps), **changes)
 
 

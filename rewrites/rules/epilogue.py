@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import combinations
-from typing import Any
 
 import egglog
 import torch.nn.functional as F
@@ -32,7 +31,7 @@ from eqsat_fx.rewrites.operators.epilogue import (
 from eqsat_fx.rewrites.operators.native_convolution import NativeConvolution, is_on_images
 from eqsat_fx.rewrites.operators.native_matmul import NativeMatmul, has_native_matmul, native_matmul
 from eqsat_fx.rewrites.operators.pointwise import Pointwise, arguments
-from eqsat_fx.rewrites.terms.axes import among, extent, leaves
+from eqsat_fx.rewrites.terms.axes import Axes, among, extent, leaves
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
 from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
@@ -46,7 +45,7 @@ MAX_EXTRAS = 4
 GATED = Example(lambda x, a, b: F.silu(x @ a) * (x @ b), (5, 3), (3, 4), (3, 4), device="cuda")
 
 
-def _bias_beside(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Any]:
+def _bias_beside(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Axes]:
     worth(not has_kernel(product), "the whole epilogue is weighed instead")
     worth(not on_pixels(product), "it would put the channels of images first")
     parts = getattr(addition.eclass.op, "parts", ())
@@ -54,7 +53,7 @@ def _bias_beside(addition: Term, summand: Term, product: Term) -> tuple[Indexed,
     return summands(addition, summand, product)
 
 
-def summands(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Any]:
+def summands(addition: Term, summand: Term, product: Term) -> tuple[Indexed, Indexed, Axes]:
     """The operand of `addition` that is `summand`, the other one, and the axes of their sum."""
     _, operands, result, _ = f = opened(addition)
     where(len(operands) == 2 and addition.numel == product.numel, "the sum has another shape")
@@ -151,7 +150,7 @@ def start_epilogue(reader: Term, product: Term) -> Equalities:
     yield product, Term(Accumulator(product.op), product.operands)
 
 
-def _near_chain() -> Iterator[Any]:
+def _near_chain() -> Iterator[egglog.RewriteOrRule]:
     """Works forward from each accumulator through pointwise terms, and one reader beyond."""
     n, i = egglog.vars_("n i", egglog.i64)
     result, x = egglog.vars_("result x", EClass)

@@ -10,7 +10,7 @@ from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.convolution import Convolve
-from eqsat_fx.rewrites.operators.pointwise import add, arguments, div, mul, pointwise_in
+from eqsat_fx.rewrites.operators.pointwise import Argument, add, arguments, div, mul, pointwise_in
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, opened, source
 from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
@@ -34,7 +34,7 @@ def _with_frozen(f: Opened) -> tuple[Indexed, Any]:
     return a, b
 
 
-def _is_frozen(value: Any) -> bool:
+def _is_frozen(value: Argument) -> bool:
     return value.term.facts.frozen if isinstance(value, Indexed) else isinstance(value, int | float)
 
 

@@ -30,6 +30,7 @@ from eqsat_fx.rewrites.operators.constants import constant, number
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.gather import TakeAlong
 from eqsat_fx.rewrites.operators.pointwise import (
+    Argument,
     arguments,
     cast,
     compare,
@@ -208,7 +209,7 @@ def logsumexp_less_logit(difference: Term, summed: Term, taken: Term) -> Term:
     return _loss(h.operands[0], h._replace(result=f.result), difference.dtype, factor).term
 
 
-def _factor(value: Any, loss: Likelihood) -> Any:
+def _factor(value: Argument, loss: Likelihood) -> Argument:
     """A number or a tensor by which the kernel can weight each row."""
     if not isinstance(value, Indexed) or value.dtype is None:
         return value
@@ -321,7 +322,9 @@ def _kernel(reader: Term, kernel: Term, x: Indexed) -> Likelihood:
     return replace(loss, dtype=reader.dtype)
 
 
-def _scaled(loss: Likelihood, by: Callable[[Indexed, Any], Indexed], factor: Any) -> Likelihood:
+def _scaled(
+    loss: Likelihood, by: Callable[[Indexed, Argument], Indexed], factor: Argument
+) -> Likelihood:
     """A share of 0 stays 0 under any factor, as a gradient that `where` has stopped does.
 
     The offset then gives the loss its NaN, as for a mean of no rows.

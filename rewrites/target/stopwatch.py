@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -38,9 +39,9 @@ class Blank(NamedTuple):
 class Kernel(NamedTuple):
     """One ATen call. Its `repr` names it in the cache."""
 
-    target: Any
-    args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...] = ()
+    target: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: tuple[tuple[str, object], ...] = ()
 
     def seconds(self, device: torch.device, samples: int = 7) -> float:
         """The best of several samples, since a busy machine only ever adds time."""

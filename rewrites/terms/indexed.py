@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ from eqsat_fx.rewrites.terms.axes import (
     without,
 )
 from eqsat_fx.rewrites.terms.sizes import hint
-from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
+from eqsat_fx.rewrites.terms.term import DType, Facts, Operator, Term, Work
 
 
 class Indexed:
@@ -41,7 +41,7 @@ class Indexed:
         return leaves(self._axes)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self.term.dtype
 
     def varies_along(self, axes: Axes) -> bool:
@@ -165,7 +165,7 @@ class Labelled(Structured):
         signature = Signature.of([x.axes for x in operands], result, coupled)
         return Indexed(Term(replace(self, signature=signature), [x.term for x in operands]), result)
 
-    def fitted(self, tensors: Sequence[Any]) -> tuple[list[list[Axis]], list[Axis], list[Axis]]:
+    def fitted(self, tensors: Sequence[object]) -> tuple[list[list[Axis]], list[Axis], list[Axis]]:
         """Opens the signature as finely as the tensors' own dimensions, so that none must merge."""
         operands, result, coupled = self.signature.open()
         for axes, tensor in zip(operands, tensors, strict=True):

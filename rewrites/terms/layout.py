@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 
@@ -10,7 +9,7 @@ from eqsat_fx.rewrites.terms.axes import Axes, among, extent, fresh, leaves, uni
 from eqsat_fx.rewrites.terms.sizes import Size, runtime, shape_of
 
 
-def fit(axes: Axes, tensor: Any) -> None:
+def fit(axes: Axes, tensor: object) -> None:
     """Splits `axes` at the tensor's dimensions: a split is a view, where a merge may be a copy."""
     if isinstance(tensor, torch.Tensor):
         unified(axes, fresh(shape_of(tensor)))

@@ -1,7 +1,6 @@
 """What can be read from an example value."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -13,22 +12,22 @@ from eqsat_fx.rewrites.terms.sizes import Shape, at_most, hint, normal, shape_of
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def storages(value: Any) -> list[int]:
+def storages(value: object) -> list[int]:
     return [internals.storage(tensor) for tensor in tensors_in(value)]
 
 
-def is_symbolic(values: Sequence[Any]) -> bool:
+def is_symbolic(values: Sequence[object]) -> bool:
     sizes = [size for tensor in tensors_in(values) for size in tensor.shape]
     return any(isinstance(x, SYMBOLIC) for x in (*values, *sizes))
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """True for a dense, real tensor whose sizes follow from the inputs' and from counts of rows."""
     return (
         type(value) is internals.FakeTensor
@@ -66,12 +65,12 @@ def is_spread_out(value: object) -> bool:
     return True
 
 
-def type_name(value: Any) -> str:
+def type_name(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return spelled_type(value.dtype, value.shape)
     return f"tuple of {len(value)}" if isinstance(value, list | tuple) else ""
 
 
-def spelled_type(dtype: torch.dtype, shape: Iterable[Any]) -> str:
+def spelled_type(dtype: torch.dtype, shape: Iterable[object]) -> str:
     short = str(dtype).removeprefix("torch.").replace("float", "f").replace("int", "i")
     return f"{short}[{', '.join(map(str, shape))}]"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Final, Generic, NamedTuple, cast
+from typing import Any, ClassVar, Final, Generic, NamedTuple, TypeAlias, cast
 
 import torch
 from typing_extensions import TypeVar
@@ -13,12 +13,15 @@ from typing_extensions import TypeVar
 from eqsat_fx.rewrites.terms.patterns import Operand, Pattern
 from eqsat_fx.rewrites.terms.sizes import Size, hint
 
+DType: TypeAlias = torch.dtype | Any
+"""`Any` stands for None, which patterns rule out for most readers in a way that mypy cannot see."""
+
 
 class Facts(NamedTuple):
     """What is known of a value. A value that is no plain tensor has no dtype."""
 
     numel: Size
-    dtype: Any
+    dtype: DType
     device: torch.device
     requires_grad: bool = False
     frozen: bool = False
@@ -120,7 +123,9 @@ class Operator:
         """Includes the backward pass if the term requires a gradient."""
         return Work()
 
-    def derived(self, operands: Sequence[Term], numel: Size, dtype: Any = None) -> Facts:
+    def derived(
+        self, operands: Sequence[Term], numel: Size, dtype: torch.dtype | None = None
+    ) -> Facts:
         """The facts of a result that inherits all else from its operands."""
         facts = [operand.facts for operand in operands]
         dtype = dtype or facts[0].dtype
@@ -209,7 +214,7 @@ class Term(Generic[Op]):
         return self._facts.numel
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self._facts.dtype
 
     @property

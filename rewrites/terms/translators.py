@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 
-from eqsat_fx.internals import OpOverloadPacket
+from eqsat_fx.internals import OpOverload, OpOverloadPacket
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, Signature, extent, fresh
 from eqsat_fx.rewrites.terms.indexed import Indexed, View
@@ -56,7 +56,7 @@ class Shaped(NamedTuple):
 class Call(NamedTuple):
     """The ATen call being translated: its operator, and the first tensor that it gave."""
 
-    target: Any
+    target: OpOverload
     shape: Shape
     dtype: torch.dtype
     device: torch.device
@@ -66,12 +66,12 @@ class Call(NamedTuple):
 Translator = Callable[..., Term | Sequence[Term | None]]
 """Takes the `Call` and its arguments, with defaults filled in, and gives a term for each result."""
 
-TRANSLATORS: dict[Any, Translator] = {}
-MOVES_DATA: set[Any] = set()
+TRANSLATORS: dict[OpOverload, Translator] = {}
+MOVES_DATA: set[OpOverload] = set()
 F = TypeVar("F", bound=Translator)
 
 
-def translates(*targets: Any, exact: bool = False) -> Callable[[F], F]:
+def translates(*targets: OpOverload, exact: bool = False) -> Callable[[F], F]:
     """Registers a translator. It is `exact` if its terms only move data."""
     for target in targets:
         if isinstance(target, OpOverloadPacket):
