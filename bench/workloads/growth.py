@@ -63,6 +63,13 @@ def product_and_sum_in_float16():
 
 
 @entry(MORE)
+def deep_products_summed_on_a_growing_batch():
+    weights = torch.randn(10, 1056, 1024) / 32
+    calls = [tuple(torch.randn(n, 1056) for _ in weights) for n in (100, 120, 4096)]
+    return (lambda *xs: sum(x @ w for x, w in zip(xs, weights))), calls
+
+
+@entry(MORE)
 def loss_in_chunks_trained():
     return chunked_loss(weight(16384, 64))
 

@@ -15,6 +15,7 @@ from eqsat_fx.backend.barriers import add_barriers
 from eqsat_fx.backend.decompositions import shielded
 from eqsat_fx.backend.fold_barriers import add_fold_barriers
 from eqsat_fx.backend.lone_results import unwrap_lone_results
+from eqsat_fx.backend.long_sums import add_up_as_computed
 from eqsat_fx.backend.recomputation import recomputing_pays
 from eqsat_fx.backend.unit_sizes import spell_out_unit_sizes
 from eqsat_fx.fx.values import is_outermost
@@ -131,6 +132,7 @@ class Handover:
                 if config.cpp_wrapper:
                     unwrap_lone_results(graph)
                 spell_out_unit_sizes(graph)
+                add_up_as_computed(graph)
 
         hooks: dict[str, tuple[type[Pass], Run]] = {
             "pre_grad_custom_pass": (Pass, forward),

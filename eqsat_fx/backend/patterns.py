@@ -16,7 +16,7 @@ from eqsat_fx.rewrites.terms.tensors import tensors_in
 _SOUND = {
     *("pointless_view", "pointless_view_pair", "pointless_permute_pair", "fix_iota_device"),
     *("bmm_to_mm", "scatter_upon_const_tensor", "mm_plus_mm", "prepare_softmax_pattern"),
-    *("unfuse_bias_add_to_pointwise", "reuse_partial"),
+    *("addmm", "unfuse_bias_add_to_pointwise", "reuse_partial"),
     *("randperm_index_pattern", "randperm_index_add_pattern"),
     *("e8m0_rceil_pattern", "e8m0_rceil_log2_pattern"),
 }
@@ -24,11 +24,10 @@ _SOUND_MODULES = ("mkldnn_fusion", "quantization")
 """All that they register are lowerings to library kernels."""
 _PADDING = {"mm_pattern", "bmm_pattern", "addmm_pattern"}
 """They pad for a GPU alone, yet merely trying them can put a guard on a size."""
-_ADDING_IN = {"addmm"}
-"""On a CPU it rounds each term of a matmul at the size of what the program adds afterwards."""
 _LEAST_BLOCKED, _LONGEST_SUM = 64, 1024
-"""Except on so many rows and columns, where the library rounds once for a block of 128 terms or
-more. On sums up to this length, MKL then has 2.5 times eager's error at most."""
+"""A CPU's `addmm` rounds each term of a matmul at the size of the addend, except on so many rows
+and columns, where it rounds once for a block of 128 terms or more. On sums up to this length, MKL
+then has 2.5 times eager's error at most."""
 _REPLACED_JOINT = (
     "_sfdp_pattern",
     "mul_softmax_pattern",
@@ -59,7 +58,7 @@ def _sound(
 ) -> list[Any]:
     """Copies of Inductor's pattern passes, so that other compiles keep the originals."""
     on_cpu = all(x.is_cpu for node in graph.nodes for x in tensors_in(value_of(node)))
-    wanted = _SOUND | _ADDING_IN | (set() if on_cpu else _PADDING)
+    wanted = _SOUND if on_cpu else _SOUND | _PADDING
     copies, left_out = [], set()
     for original in passes:
         sound = copy.copy(original)
@@ -71,7 +70,7 @@ def _sound(
                 if not name.startswith(replaced) and (
                     name in wanted or module.endswith(_SOUND_MODULES) or is_users
                 ):
-                    is_held = on_cpu and accurate and name in _ADDING_IN and not is_users
+                    is_held = accurate and name == "addmm" and not is_users
                     sound.patterns[key].append(_wary(entry, only_in_blocks=is_held))
                 else:
                     left_out.add(name)
@@ -83,7 +82,8 @@ def _sound(
 def _adds_in_blocks(x: fx.Node, w: fx.Node) -> bool:
     m, k, n = sizes = *value_of(x).shape, value_of(w).size(1)
     is_static = all(type(size) is int for size in sizes)
-    return is_static and min(m, n) >= _LEAST_BLOCKED and k <= _LONGEST_SUM
+    is_blocked = is_static and min(m, n) >= _LEAST_BLOCKED and k <= _LONGEST_SUM
+    return is_blocked or not value_of(x).is_cpu
 
 
 def _wary(entry: Any, *, only_in_blocks: bool) -> Any:

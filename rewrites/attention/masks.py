@@ -405,7 +405,7 @@ def _simplified(x: Indexed, region: Region, depth: int = 8) -> Indexed:
         return x if whole.varies_along(f.coupled) else whole
     if not all(y.dtype for y in f.operands):
         return x
-    operands = [_simplified(y, region, depth - 1) if y.axes else y for y in f.operands]
+    operands = [_simplified(y, region, depth - 1) if number(y) is None else y for y in f.operands]
     known, name = [number(y) for y in operands], term.op.name
     survivor = None
     if name == "where" and known[0] is not None:

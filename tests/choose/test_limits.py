@@ -214,12 +214,12 @@ def test_checkpointed_chunks_stay_apart():
 
 def most_alive(module, numel):
     """How many storages of `numel` elements or more are in use at once."""
-    spans = {}
-    for now, node in enumerate(module.graph.nodes):
+    spans, nodes = {}, module.graph.nodes
+    for now, node in enumerate(nodes):
         for x in tree_leaves([n.meta.get("val") for n in (node, *node.all_input_nodes)]):
             if isinstance(x, torch.Tensor) and x.numel() >= numel:
                 spans.setdefault(x.untyped_storage()._cdata, []).append(now)
-    return max(sum(x[0] <= now <= x[-1] for x in spans.values()) for now in range(now))
+    return max(sum(x[0] <= now <= x[-1] for x in spans.values()) for now in range(len(nodes)))
 
 
 @pytest.mark.parametrize("nested", [False, True])

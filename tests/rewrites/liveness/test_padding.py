@@ -14,6 +14,7 @@ from tests.rebuilt import Rebuilt
 from tests.rewrites.liveness.padded import (
     ATTENTIONS,
     BATCH,
+    LEAST,
     LENGTH,
     WIDTH,
     encoder,
@@ -231,6 +232,48 @@ def test_a_portable_result_is_padded_again_for_attention_and_can_be_saved(tmp_pa
         for mask in masks().values():
             args = inputs(mask, False)
             torch.testing.assert_close(module(*args), pooled(*args), rtol=1e-4, atol=1e-4)
+
+
+def optimized_on_every_mask(function, arguments, grad, **options):
+    result = eqsat_fx.optimize(function, arguments(masks()["full"], grad), strict=True, **options)
+    for name, mask in masks().items():
+        assert not differences(
+            lambda mask=mask: (function, arguments(mask, grad)), lambda _: result.module, grad
+        ), name
+    return result.program.graph.nodes
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "added"])
+def test_the_first_token_is_the_last_layers_only_query(attention):
+    def attend(q, k, v, seen):  # a mask of pairs, as transformers builds it
+        return ATTENTIONS[attention](q, k, v, seen & (torch.arange(LENGTH) >= 0)[:, None])
+
+    def first_token(*args):
+        return encoder(*args, attend=attend)[:, 0].sin()
+
+    nodes = optimized_on_every_mask(first_token, partial(inputs, layers=3), False)
+    assert any(x.target is aten.nonzero.default for x in nodes)
+    rows = [x.args[0].meta["val"].size(2) for x in nodes if "flash_attention" in str(x.target)]
+    assert LENGTH in rows and rows[2:] in ([], [1])
+
+
+def test_hidden_keys_are_skipped_beside_a_learned_bias(without_native):
+    def attended(x, mask, qkv, out, bias):
+        def attend(q, k, v, seen):
+            return (q @ k.mT / 8 + bias + (1 - seen.float()) * LEAST).softmax(-1) @ v
+
+        return encoder(x, mask, qkv, out, attend=attend)
+
+    def arguments(mask, grad):
+        return *inputs(mask, grad, layers=1), torch.randn(LENGTH, LENGTH, requires_grad=True)
+
+    def cost(operation):
+        return operation.flops * ("gradient" not in operation.name)
+
+    nodes = optimized_on_every_mask(attended, arguments, True, custom_ops=True, cost=cost)
+    assert {"with_attention_gradient", "sequence_attention"} <= {
+        str(x.target).split(".")[1] for x in nodes if str(x.target).startswith("eqsat.")
+    }
 
 
 def test_nothing_is_packed_if_a_full_batch_would_suffer(monkeypatch):

@@ -31,6 +31,21 @@ def test_noop_is_removed(name, numerics):
     assert wrap.operators == {"sin": 1}
 
 
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda x: x[torch.arange(3)],
+        lambda x: x[torch.arange(1, 4)],
+        lambda x: x[torch.arange(3, -1, -1)],
+        lambda x: x[torch.arange(4), torch.arange(4)],
+        lambda x: x[torch.arange(4), torch.arange(4)[:, None]],
+    ],
+)
+def test_a_gather_that_skips_or_moves_elements_is_no_noop(select):
+    make = lambda: (lambda x: select(x).sin(), [torch.randn(4, 4)])  # noqa: E731
+    assert differences(make, Optimized(), grad=False) == []
+
+
 def test_permutes_compose():
     wrap = Optimized()
     make = lambda: (lambda x: x.permute(1, 2, 0).transpose(0, 1).sin(), [torch.randn(2, 3, 4)])  # noqa: E731
