@@ -39,7 +39,7 @@ from eqsat_fx.rewrites.operators.pointwise import (
 from eqsat_fx.rewrites.operators.reductions import reduce, rowwise, total
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, leaves, union, without
-from eqsat_fx.rewrites.terms.indexed import Copy, Indexed
+from eqsat_fx.rewrites.terms.indexed import Copy, Indexed, opened
 from eqsat_fx.rewrites.terms.layout import is_strided
 from eqsat_fx.rewrites.terms.sizes import at_most, normal
 
@@ -399,10 +399,15 @@ def _simplified(x: Indexed, region: Region, depth: int = 8) -> Indexed:
     term = x.term.definition
     if not depth or not isinstance(term.op, Pointwise | Slice) or not x.can_open(term):
         return x
-    f = x.open(term)
     if isinstance(term.op, Slice):
-        whole = _simplified(f.operands[0], region, depth - 1)
-        return x if whole.varies_along(f.coupled) else whole
+        # Opening `x` may split its axes, so the slice is first tried on axes of its own.
+        for is_trial in (True, False):
+            f = opened(term) if is_trial else x.open(term)
+            whole = _simplified(f.operands[0], Region(), depth - 1)
+            if whole.varies_along(f.coupled):
+                return x
+        return whole
+    f = x.open(term)
     if not all(y.dtype for y in f.operands):
         return x
     operands = [_simplified(y, region, depth - 1) if number(y) is None else y for y in f.operands]
