@@ -463,7 +463,7 @@ def test_learned_bias_gets_its_gradient_in_blocks(mask, bias_shape, monkeypatch,
         )
 
     monkeypatch.setattr(blocked_backward, "BLOCK", 20 * L)
-    wrap = Rebuilt(cost=lambda operation: float(operation.name == "contract"))
+    wrap = Rebuilt(cost=lambda operation: float(operation.name == "contract"), skip=["rows"])
     assert differences(make, wrap, True) == []
     assert (wrap.operators[FUSED], wrap.operators["blocked_attention_backward"]) == (1, 1)
 
