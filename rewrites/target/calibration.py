@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 from eqsat_fx.internals import onednn_linear
 from eqsat_fx.kernels.cpu.native import build
 from eqsat_fx.rewrites.target.description import THIN_ROWS, Rates, Target, reference
-from eqsat_fx.rewrites.target.stopwatch import Blank, Kernel, conditions
+from eqsat_fx.rewrites.target.stopwatch import Blank, Kernel, conditions, relative_speeds
 from eqsat_fx.timings import Timings, cache_folder
 
 aten = torch.ops.aten
@@ -87,7 +87,7 @@ def _best(target: Target, device: torch.device) -> dict[str, float]:
             alone.submit(torch.set_num_threads, 1).result()
             torch.set_num_threads(threads)  # for threads that start later
         passes = [alone.submit(_arithmetic, target, device).result() for _ in range(PASSES)]
-        passes += [alone.submit(_layers, target, device).result() for _ in range(PASSES)]
+        passes.append(alone.submit(_layers, target, device).result())
         passes = [{name: rate * target.threads for name, rate in x.items()} for x in passes]
         passes += [each.submit(_memory, device).result() for each in (alone, team)]
     return {name: max(x.get(name, 0) for x in passes) for found in passes for name in found}
@@ -131,7 +131,7 @@ def _memory(device: torch.device) -> dict[str, float]:
 
 
 def _layers(target: Target, device: torch.device) -> dict[str, float]:
-    """Calls a second of each kernel for a linear layer."""
+    """For some linear layers, the speed of each kernel beside the others."""
     if device.type != "cpu":
         return {}
     kernels: dict[str, Callable[..., object]] = {"torch": aten.linear.default}
@@ -139,8 +139,9 @@ def _layers(target: Target, device: torch.device) -> dict[str, float]:
         kernels["onednn"] = lambda x, w: onednn_linear(x, w, None)
     if "native" in target.kernels and build.failure("product", torch.float32) is None:
         kernels["native"] = lambda x, w: torch.ops.eqsat.fused_matmul(x, [w.T], [], "-> p0")
-    return {
-        f"{name} {m, n, k}": 1 / _seconds(kernel, _blank(device, m, k), _blank(device, n, k))
-        for m, n, k in (*_LINEAR_LAYERS, _THIN_LAYER)
-        for name, kernel in kernels.items()
-    }
+    found: dict[str, float] = {}
+    for m, n, k in (*_LINEAR_LAYERS, _THIN_LAYER):
+        operands = _blank(device, m, k).filled(), _blank(device, n, k).filled()
+        speeds = relative_speeds({name: partial(f, *operands) for name, f in kernels.items()})
+        found |= {f"{name} {m, n, k}": speed for name, speed in speeds.items()}
+    return found

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +67,20 @@ class Kernel(NamedTuple):
             repeats = math.ceil(SAMPLE_SECONDS / best)
             count = min(samples, math.ceil(ENOUGH_SECONDS / (best * repeats)))
             return min(best, *(sample(repeats) for _ in range(count)))
+
+
+def relative_speeds(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 11
+) -> dict[str, float]:
+    """On a CPU, whose speed may drift by more than two kernels differ. So they take turns."""
+
+    def seconds(call: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    turns = [{name: seconds(call) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: median(geometric_mean(x.values()) / x[name] for x in turns) for name in calls}
 
 
 def conditions(device: torch.device) -> str:
