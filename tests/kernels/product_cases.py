@@ -58,15 +58,15 @@ def check_convolution(seed):
     batch, channels = rng.choice([0, 1, 1, 1, 2, 3]), rng.choice([1, 3, 8, 17, 100])
     taps, stride, padding, dilation = (
         [rng.choice(values) for _ in range(2)]
-        for values in ([1, 1, 2, 3, 7], [1, 1, 2, 3], [0, 0, 1, 3], [1, 1, 2])
+        for values in ([1, 1, 2, 3, 7], [1, 1, 2, 3], [0, 0, 1, 3], [1, 1, 2, 5])
     )
-    sides = [(n - 1) * gap + rng.choice([1, 2, 9, 24]) for n, gap in zip(taps, dilation)]
+    sides = [(n - 1) * gap + rng.choice([1, 2, 9, 24, 47]) for n, gap in zip(taps, dilation)]
     if seed % 4 == 0:  # as a 1x1 convolution comes
         taps, stride, padding, sides = [1, 1], [1, 1], [0, 0], [sides[0], 1]
     images = laid_out(rng, batch, channels, *sides)
     if rng.random() < 0.5:
         images = images.contiguous(memory_format=torch.channels_last)
-    filters = laid_out(rng, rng.choice([1, 5, 16, 70]), channels, *taps)
+    filters = laid_out(rng, rng.choice([1, 5, 16, 70, 140]), channels, *taps)
     exact = F.conv2d(images.double(), filters.double(), None, stride, padding, dilation)
     exact = exact.flatten(2).mT
     extra, window = broadcast(rng, exact.shape), [*taps, *stride, *padding, *dilation]

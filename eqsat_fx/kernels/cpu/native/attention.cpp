@@ -130,10 +130,14 @@ class Head {
       Span span = span_of(start, count);
       gather(c.q, c.depth, start, count, q);
       against(q, c.depth, k, count, span, scores);
+      // A row's exponentials wait for its peak, so meanwhile the next row is scored.
+      Real peak = scored(row(start), s.spans[start], scores, nullptr);
       for (Size r = 0; r < count; r++) {
-        Real* weights = scores + r * line;
+        Real *weights = scores + r * line, own_peak = peak;
         Span own = s.spans[start + r];
-        factors[r] = boost / softmax(row(start + r), own, weights, nullptr).sum;
+        if (r + 1 < count)
+          peak = scored(row(start + r + 1), s.spans[start + r + 1], weights + line, nullptr);
+        factors[r] = boost / softmax(own, weights, own_peak).sum;
         prefetch<true>(of_row(c.out, row(start + r)), 0, c.width);
         if (start + r + BLOCK < rows) prefetch(of_row(c.q, row(start + r + BLOCK)), 0, c.depth);
         if (c.dropout) drop(row(start + r), own, weights);
@@ -166,7 +170,7 @@ class Head {
       for (Size r = 0; r < count; r++) {
         Real *weights = scores + r * line, *gradient = gradients + r * line;
         Span own = s.spans[start + r];
-        Softmax found = softmax(row(start + r), own, weights, slopes);
+        Softmax found = softmax(own, weights, scored(row(start + r), own, weights, slopes));
         differentiate(row(start + r), own, found, weights, gradient, slopes);
         clear_around(own, span, weights);
         clear_around(own, span, gradient);
@@ -329,12 +333,12 @@ class Head {
     }
   }
 
-  // Turns products into exponentials. `slopes` gets the derivative of each score by its product.
-  Softmax softmax(Row row, Span own, Real* x, Real* slopes) const {
+  // Turns products into scores, and gives the greatest. `slopes` gets their derivatives.
+  Real scored(Row row, Span own, Real* x, Real* slopes) const {
     const Real* added = bias(row, own.stop);
     const int8_t* kept = keep(row, own.stop);
     const Real scale = c.scale, cap = c.cap;
-    Vec peaks = all(-INF), sums{};
+    Vec peaks = all(-INF);
     auto score = [&](Size j, Size n) __attribute__((always_inline)) {
       Vec y = load(x + j) * scale, slope = all(scale);
       if (cap) y = hyperbolic_tangent(y), slope *= cap * (1 - y * y), y *= cap;
@@ -349,12 +353,23 @@ class Head {
       peaks = greater(y, peaks);
     };
     Size j = own.first;
+    for (; !cap && !kept && !slopes && j + LANES <= own.stop; j += LANES) {  // the usual, and short
+      Vec y = load(x + j) * scale;
+      if (added) y += load(added + j);
+      store(x + j, y);
+      peaks = greater(y, peaks);
+    }
     for (; j + LANES <= own.stop; j += LANES) score(j, LANES);
     if (j < own.stop) score(j, own.stop - j);
-    Real peak = greatest(peaks);
+    return greatest(peaks);
+  }
+
+  // Turns scores into exponentials.
+  Softmax softmax(Span own, Real* x, Real peak) const {
     bool is_dead = peak == -INF;
+    Vec sums{};
     Vec shift = all(is_dead && c.dead_rows != NAN_ROWS ? 0 : peak);
-    for (j = own.first; j < own.stop; j += LANES) {
+    for (Size j = own.first; j < own.stop; j += LANES) {
       Vec y = exponential(load(x + j) - shift);
       store(x + j, y);
       sums += y;

@@ -48,24 +48,37 @@ INLINE Vec error_function(Vec x) {
   return size < 1 ? near * x + x : x < 0 ? -far : far;
 }
 
+// x less |x| times the normal distribution's tail. Minimax fits: of log2(2 * tail), and of 2**x.
+INLINE Vec gelu(Vec x) {
+  constexpr Real SHIFT = 12583038;  // 1.5 * 2**23 + 126: the sum's low bits are an exponent
+  Vec size = x < 0 ? -x : x, t = size > 12 ? all(12) : size;
+  Vec y = ((t * -2.83490726e-6f + 3.93776281e-5f) * t - 1.86179954e-4f) * t - 1.36937015e-4f;
+  y = ((((y * t + 7.06342096e-3f) * t - 5.24961799e-2f) * t - 0.45920819f) * t - 1.15110517f) * t;
+  y = y < -126 ? all(-126) : y;
+  Vec shifted = y + SHIFT, r = y - (shifted - SHIFT);
+  y = ((r * 1.53533746e-4f + 1.3398879e-3f) * r + 9.61843735e-3f) * r + 5.55033246e-2f;
+  y = ((y * r + 0.240226479f) * r + 0.693147203f) * r + 1;
+  return (x < 0 ? Vec{} : x) - t * (y * (Vec)((Flags)shifted << 23));
+}
+
 // The comparisons are arranged so that a NaN goes through, as it does in eager.
-void take(const Step& step, Real* blocks, Size length) {
-  Vec numbers[3];
-  const Real* from[3];
-  Size moves[3];
+void take(const Step& step, const Result* values, Size rows) {
+  Vec numbers[3][STRIP / LANES];
+  Result from[3];
   for (int n = 0; n < 3; n++) {
     auto [block, number] = step.arguments[n];
-    numbers[n] = all(number), moves[n] = block < 0 ? 0 : -1;
-    from[n] = block < 0 ? (const Real*)&numbers[n] : blocks + block * BLOCK_SIZE;
+    if (block < 0) std::fill_n(numbers[n], STRIP / LANES, all(number));
+    from[n] = block < 0 ? Result{(Real*)numbers[n], 0} : values[block];
   }
-  Real* to = blocks + step.block * BLOCK_SIZE;
-#define EACH(value)                                                        \
-  for (Size i = 0; i < length; i += LANES) {                               \
-    Vec x = load(from[0] + (i & moves[0]));                                \
-    [[maybe_unused]] Vec y = load(from[1] + (i & moves[1]));               \
-    [[maybe_unused]] Vec z = load(from[2] + (i & moves[2]));               \
-    store(to + i, value);                                                  \
-  }                                                                        \
+  const Result to = values[step.block];
+#define EACH(value)                                                      \
+  for (Size i = 0; i < rows; i++)                                        \
+    for (Size j = 0; j < STRIP; j += LANES) {                            \
+      Vec x = load(from[0].data + i * from[0].row + j);                  \
+      [[maybe_unused]] Vec y = load(from[1].data + i * from[1].row + j); \
+      [[maybe_unused]] Vec z = load(from[2].data + i * from[2].row + j); \
+      store(to.data + i * to.row + j, value);                            \
+    }                                                                    \
   return
   switch (step.function) {
     case CAST: EACH(x);
@@ -77,7 +90,7 @@ void take(const Step& step, Real* blocks, Size length) {
     case SIGMOID: EACH(logistic(x));
     case RELU: EACH(x < 0 ? Vec{} : x);
     case SILU: EACH(x * logistic(x));
-    case GELU: EACH(x * 0.5f * (1 + error_function(x * 0.70710678119f)));
+    case GELU: EACH(gelu(x));
     case GELU_TANH: EACH(x * logistic(x * 1.59576912161f * (1 + 0.044715f * x * x)));
     case SQUARE: EACH(x * x);
     case CUBE: EACH(x * x * x);

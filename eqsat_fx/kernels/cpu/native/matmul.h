@@ -4,10 +4,27 @@ namespace {
 
 constexpr Size DEPTH_BLOCK = 128;
 
+// `count` tiles, one below the other.
+template <int ROWS, int VECTORS>
+struct Tiles {
+  static void run(const Left& left, const Right& right, const Result& result, Size count,
+                  Size depth, bool adds) {
+    Left a = left;
+    Result c = result;
+    for (const Right b = right; count--; a.data += ROWS * a.row, c.data += ROWS * c.row) {
+      Tile<ROWS, VECTORS> tile;
+      const Real *x = a.data, *y = b.data;
+#pragma GCC unroll 2
+      for (Size k = 0; k < depth; k++, x += a.step, y += b.step)
+        tile.add([&](int i) { return x[i * a.row]; }, y);
+      tile.write(c, adds);
+    }
+  }
+};
+
 // The columns `first` to `stop` of a @ b, and what else their vectors hold, into c or onto it.
 void multiply(Left a, Right b, Result c, Size rows, Size depth, Size first, Size stop, bool adds) {
   const Size whole = rows / TILE_ROWS, rest = rows % TILE_ROWS, done = rows - rest;
-  Idle idle;
   for (Size k = 0; k < depth || !k; k += DEPTH_BLOCK)
     for (Size n = first / LANES * LANES, width; n < stop; n += width) {
       Size steps = std::min(depth - k, DEPTH_BLOCK);
@@ -15,16 +32,15 @@ void multiply(Left a, Right b, Result c, Size rows, Size depth, Size first, Size
       Right y{b.data + n / PANEL * b.panel + n % PANEL + k * b.step, b.step};
       if (rows == 1 && b.panel == PANEL && stop - n > 7 * LANES) {
         width = 8 * LANES;  // one row needs so many sums to keep the processor busy
-        tiles<1, 8>(x, y, {c.data + n, c.row}, 1, steps, adds || k, idle);
+        Tiles<1, 8>::run(x, y, {c.data + n, c.row}, 1, steps, adds || k);
         continue;
       }
       width = std::min(round_up(stop - n, LANES), PANEL - n % PANEL);
-      tiles_of<Idle>(TILE_ROWS, width / LANES)(x, y, {c.data + n, c.row}, whole, steps,
-                                                       adds || k, idle);
+      sized<Tiles>(TILE_ROWS, width / LANES)(x, y, {c.data + n, c.row}, whole, steps, adds || k);
       if (!rest) continue;
       x.data += done * a.row;
-      tiles_of<Idle>(rest, width / LANES)(x, y, {c.data + done * c.row + n, c.row}, 1,
-                                                  steps, adds || k, idle);
+      sized<Tiles>(rest, width / LANES)(x, y, {c.data + done * c.row + n, c.row}, 1, steps,
+                                        adds || k);
     }
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr Size DEPTH = 768;  // of a strip, at most
 constexpr Size RUN = 256;    // So many terms are added in a row, which bounds the rounding error.
-constexpr Size MOST_ROWS = 1056, MOST_PIXELS = 210, MOST_STRIPS = 12;
+constexpr Size MOST_ROWS = 1056, MOST_PIXELS = 400, MOST_STRIPS = 12;
 constexpr Size THIN = 3;  // So few rows do not pay for copying the weights.
 constexpr Size DOTS = 8;
 
@@ -30,7 +30,7 @@ struct Operand : Matrix {
 };
 
 struct Call {
-  Size batch, rows, columns, depth, threads, is_packed;
+  Size batch, rows, columns, depth, is_packed;
   Size products, extras, stores, steps;
   const Step* epilogue;
   Window window;  // With one, a row of `left` is an image, and a column a channel.
@@ -39,30 +39,47 @@ struct Call {
   const Operand* operands() const { return (const Operand*)(this + 1); }
 };
 
-struct Span {
-  Size first, size;
+// Some steps along the depth, for which each row's elements lie side by side from `start` on.
+struct Stretch {
+  Size start, length;
 };
 
-// The `i`th of `parts` nearly equal parts, which begin at multiples of `unit`.
-Span part(Size whole, Size parts, Size i, Size unit = 1) {
-  Size units = (whole + unit - 1) / unit, first = units * i / parts * unit;
-  return {first, std::min(units * (i + 1) / parts * unit, whole) - first};
-}
-
-Size parts_of(Size whole, Size most) { return std::max<Size>((whole + most - 1) / most, 1); }
-
-struct Buffer {
-  std::vector<Real> memory;
-
-  Real* of(Size size) {
-    if (Size(memory.size()) < size + 16) memory.resize(size + 16);
-    return (Real*)round_up(Size(memory.data()), 64);
+// The product of the rows at `left` along some stretches and a panel, into a block or onto it.
+template <int ROWS, int VECTORS>
+struct Multiply {
+  static void run(const Real* const* left, const Stretch* stretch, const Stretch* end,
+                  const Real* right, Real* block, bool adds, Fetcher& fetcher) {
+    Fetcher ahead = fetcher;
+    Tile<ROWS, VECTORS> tile;
+    const Real* rows[ROWS];
+#pragma GCC unroll 6
+    for (int i = 0; i < ROWS; i++) rows[i] = left[i];
+    for (; stretch < end; stretch++) {
+      const Size stop = stretch->start + stretch->length;
+      Size k = stretch->start;
+      auto step = [&]() __attribute__((always_inline)) {
+        tile.add([&](int i) { return rows[i][k]; }, right);
+        k++, right += PANEL;
+      };
+      while (k + 1 < stop) {
+        ahead(), step();
+        if (PANEL == STRIP) ahead();  // A narrower panel takes more steps for its strip.
+        step();
+      }
+      if (k < stop) step();
+    }
+    tile.write({block, STRIP}, adds);
+    fetcher = ahead;
   }
 };
 
 thread_local struct {
   Buffer panels, left, sums, blocks;
   std::vector<Size> order;
+  std::vector<Result> values;
+  std::vector<const Real*> starts;  // of the left operand's rows
+  std::vector<Stretch> stretches;
+  std::vector<Size> runs;  // where each begins among the stretches, and where the last ends
 } SCRATCH;
 
 // The products of `x` with up to DOTS dense columns, which lie `apart`.
@@ -103,7 +120,11 @@ class Task {
   bool is_spoiled = false;
 
   void run() {
-    blocks = SCRATCH.blocks.of((c.products + c.extras + c.steps) * BLOCK_SIZE);
+    const Size count = c.products + c.extras + c.steps;
+    blocks = SCRATCH.blocks.of(count * BLOCK_SIZE);
+    SCRATCH.values.resize(count);
+    values = SCRATCH.values.data();
+    for (Size i = 0; i < count; i++) values[i] = block(i);
     const bool is_thin = c.rows <= THIN && !c.is_packed && !c.window.channels;
     const auto& [first, second] = c.right;
     if (is_thin && first.row == 1 && second.row == 1 && c.left.step == 1) return by_dots();
@@ -116,13 +137,17 @@ class Task {
   const Size b;
   const Span rows, columns;
   const Size strips = parts_of(columns.size, STRIP), taps = c.window.taps();
-  const bool reorders = taps > 1 && c.window.has_channels_last(c.left.step);
+  const bool copies_left = c.left.step != 1 || c.window.channels;
   Real* blocks;
+  Result* values;  // Of the epilogue. Each lies in its block, or in an operand.
+  Size run_length;
   Right right[2];
   Fetcher ahead[2];
 
-  Span strip(Size s) const {
-    return {columns.first + s * STRIP, std::min(STRIP, columns.size - s * STRIP)};
+  Result block(Size i) const { return {blocks + i * BLOCK_SIZE, STRIP}; }
+
+  Span strip(Size s, Size width = STRIP) const {
+    return {columns.first + s * width, std::min(width, columns.size - s * width)};
   }
 
   void by_dots() const {
@@ -155,52 +180,82 @@ class Task {
   }
 
   void by_panels() {
-    const bool copies_left = c.left.step != 1 || c.window.channels;
     const Size most = std::max<Size>(DEPTH / taps, 1), unit = most < 16 ? 1 : 16;
     const Size levels = parts_of(c.depth / taps, most / unit * unit);
+    // Shallow strips go side by side, so that more of a row of the result is written at once.
+    const Size width = STRIP * std::clamp<Size>(DEPTH / std::max<Size>(c.depth, 1), 1, MOST_STRIPS);
+    const Size count = parts_of(columns.size, width);
     // A copy of the left operand serves a group of strips, so their sums wait for one another.
-    const Size groups = copies_left ? parts_of(strips, MOST_STRIPS) : strips;
-    const Size of_strip = levels > 1 ? rows.size * STRIP * c.products : 0;
-    Real* sums = SCRATCH.sums.of(of_strip * parts_of(strips, groups));
+    const Size groups = copies_left ? parts_of(count, MOST_STRIPS) : count;
+    const Size of_strip = levels > 1 ? rows.size * width * c.products : 0;
+    Real* sums = SCRATCH.sums.of(of_strip * parts_of(count, groups));
     auto level = [&](Size l) {
       const Span channels = part(c.depth / taps, levels, l, unit);
       return Span{channels.first * taps, channels.size * taps};
     };
     for (Size g = 0; g < groups; g++)
       for (Size l = 0; l < levels; l++) {
-        const Span group = part(strips, groups, g), depth = level(l);
-        const Left left = copies_left ? copied(depth) : c.left.from(b, rows.first, depth.first);
-        if (reorders) put_channels_last(depth.size / taps);
+        const Span group = part(count, groups, g), depth = level(l);
+        if (levels > 1 || !g) c.window.channels ? unfold(depth) : lay_out(depth);
         for (Size i = 0, s = group.first; i < group.size; i++, s++) {
           const bool stays = i + 1 < group.size, descends = !stays && l + 1 < levels;
           const Size next = descends ? group.first : s + 1;
+          const Span below = level(stays ? l : descends * (l + 1));
           for (Size p = 0; p < c.products; p++) {
-            right[p] = panels(p, depth, strip(s));
-            ahead[p] = next < strips ? fetcher(p, level(stays ? l : descends * (l + 1)), strip(next))
-                                     : Fetcher();
+            right[p] = panels(p, depth, strip(s, width));
+            ahead[p] = next < count ? fetcher(p, below, strip(next, width)) : Fetcher();
           }
-          sweep(left, depth, strip(s), sums + i * of_strip);
+          sweep(depth, strip(s, width), sums + i * of_strip);
         }
       }
   }
 
-  // A filter has its taps last, and a copy of the images its channels.
-  void put_channels_last(Size channels) const {
-    SCRATCH.order.resize(channels * taps);
-    Size* order = SCRATCH.order.data();
-    for (Size channel = 0; channel < channels; channel++)
-      for (Size tap = 0; tap < taps; tap++) *order++ = tap * channels + channel;
+  // These two say where the rows of the left operand lie, and how a sum goes through them.
+  void lay_out(Span depth) {
+    Left left = c.left.from(b, rows.first, depth.first);
+    if (copies_left) {
+      const Size apart = round_up(depth.size, 32) + 16;  // so rows fall into different sets of a cache
+      Real* to = SCRATCH.left.of(rows.size * apart);
+      copy_matrix(left, rows.size, depth.size, to, apart);
+      left = {to, apart, 1};
+    }
+    SCRATCH.starts.resize(rows.size);
+    for (Size i = 0; i < rows.size; i++) SCRATCH.starts[i] = left.data + i * left.row;
+    plan_runs(depth.size, [](Size) { return 0; });
   }
 
-  Left copied(Span depth) const {
-    const Size apart = round_up(depth.size, 32) + 16;  // so rows fall into different sets of a cache
-    Real* to = SCRATCH.left.of(rows.size * apart);
-    if (!c.window.channels)
-      copy_matrix(c.left.from(b, rows.first, depth.first), rows.size, depth.size, to, apart);
-    for (Size i = 0; c.window.channels && i < rows.size; i++)
-      c.window.copy(c.left.from(0, 0, depth.first / taps), rows.first + i, depth.size / taps,
-                    to + i * apart);
-    return {to, apart, 1};
+  void unfold(Span depth) {
+    const Size channels = depth.size / taps;
+    const Patch patch(c.window, rows, channels);
+    SCRATCH.starts.resize(rows.size);
+    patch.copy(c.left.from(0, 0, depth.first / taps), SCRATCH.left, SCRATCH.starts.data());
+    plan_runs(channels, [&](Size tap) { return patch.offset(tap); });
+    // A filter has its taps last, and the patch its channels.
+    SCRATCH.order.resize(depth.size);
+    for (Size channel = 0, k = 0; channel < channels; channel++)
+      for (Size tap = 0; tap < taps; tap++) SCRATCH.order[k++] = tap * channels + channel;
+  }
+
+  // Each tap has `length` terms. They are dealt out to runs of nearly equal size.
+  template <class Offset>
+  void plan_runs(Size length, Offset offset) {
+    // A library may give each of a few rows or columns a whole vector of sums, which is more exact.
+    const Size most = std::min(c.rows, c.columns) < 16 ? RUN / 4 : RUN;
+    run_length = parts_of(length * taps, parts_of(length * taps, most));
+    auto& stretches = SCRATCH.stretches;
+    stretches.clear(), SCRATCH.runs.assign(1, 0);
+    for (Size tap = 0, room = run_length; tap < taps; tap++)
+      for (Size k = 0, size; k < length; k += size, room -= size) {
+        if (!room) SCRATCH.runs.push_back(stretches.size()), room = run_length;
+        size = std::min(length - k, room);
+        Stretch* last = room < run_length ? &stretches.back() : nullptr;
+        if (last && last->start + last->length == offset(tap) + k) {
+          last->length += size;
+        } else {
+          stretches.push_back({offset(tap) + k, size});
+        }
+      }
+    SCRATCH.runs.push_back(stretches.size());
   }
 
   // A packed weight is (panels, depth, PANEL).
@@ -210,12 +265,13 @@ class Task {
 
   Right panels(Size p, Span depth, Span strip) const {
     if (c.is_packed) return {packed(p, depth, strip), PANEL, c.right[p].batch};
-    Real* to = SCRATCH.panels.of(c.products * depth.size * STRIP) + p * depth.size * STRIP;
+    const Size size = depth.size * round_up(strip.size, STRIP);
+    Real* to = SCRATCH.panels.of(c.products * size) + p * size;
     for (Size n = 0; n < strip.size; n += PANEL) {
       const Left from = c.right[p].from(b, depth.first, strip.first + n);
       const Size width = std::min(PANEL, strip.size - n), *order = SCRATCH.order.data();
       Real* panel = to + n * depth.size;
-      if (!reorders) {
+      if (taps == 1) {
         copy_matrix(from, depth.size, width, panel, PANEL);
       } else {
         copy_matrix(from, depth.size, width, [=](Size k) { return panel + order[k] * PANEL; });
@@ -233,59 +289,69 @@ class Task {
     return w.row == 1 ? Fetcher(start, strip.size, depth.size, w.step) : Fetcher();
   }
 
-  // Takes all rows past one strip. `sums` holds what the depth so far has given.
-  void sweep(Left left, Span depth, Span strip, Real* sums) {
+  // Takes all rows past some strips. `sums` holds what the depth so far has given.
+  void sweep(Span depth, Span wide, Real* sums) {
     const bool is_last = depth.first + depth.size == c.depth;
-    // A library may give each of a few rows or columns a whole vector of sums, which is more exact.
-    const Size runs = parts_of(depth.size, std::min(c.rows, c.columns) < 16 ? RUN / 4 : RUN);
     const Size count = parts_of(rows.size, TILE_ROWS);
     const Size least = rows.size / count, longer = rows.size % count;
-    const Size run = (depth.size + runs - 1) / runs;
+    const Real* const* starts = SCRATCH.starts.data();
+    const Stretch* stretches = SCRATCH.stretches.data();
+    const Size *runs = SCRATCH.runs.data(), *last = &SCRATCH.runs.back();
     for (Size t = 0, first = 0, size; t < count; t++, first += size) {
       size = least + (t < longer);
-      if (strip.first == columns.first && ahead[0].is_done() && t + 1 < count)
-        ahead[0] = {left.data + (first + size) * left.row, TILE_ROWS, depth.size, left.row};
-      if (is_last) prefetch_extras({rows.first + first, size}, strip);
-      for (Size p = 0; p < c.products; p++) {
-        Real *kept = sums + (p * rows.size + first) * STRIP, *block = blocks + p * BLOCK_SIZE;
-        if (is_last && depth.first) std::memcpy(block, kept, size * STRIP * sizeof(Real));
-        for (Size k = 0; k < depth.size || !k; k += std::max<Size>(run, 1))
-          for (Size n = 0; n < strip.size; n += PANEL) {
-            const Size vectors = std::min<Size>(parts_of(strip.size - n, LANES), TILE_VECTORS);
-            tiles_of<Fetcher>(size, vectors)(
-                {left.data + first * left.row + k, left.row, 1},
-                {right[p].data + n / PANEL * right[p].panel + k * PANEL, PANEL},
-                {(is_last ? block : kept) + n, STRIP}, 1, std::min(run, depth.size - k),
-                depth.first || k, ahead[p]);
-          }
+      if (!copies_left && ahead[0].is_done() && t + 1 < count)
+        ahead[0] = {starts[first + size], TILE_ROWS, depth.size, c.left.row};
+      for (Size j = 0; j < wide.size; j += STRIP) {
+        const Span some{rows.first + first, size};
+        const Span strip{wide.first + j, std::min(STRIP, wide.size - j)};
+        if (is_last) prefetch_operands(some, strip);
+        for (Size p = 0; p < c.products; p++) {
+          Real *kept = sums + j * c.products * rows.size + (p * rows.size + first) * STRIP;
+          if (is_last && depth.first) std::memcpy(block(p).data, kept, size * STRIP * sizeof(Real));
+          for (Size r = 0; runs + r < last; r++)
+            for (Size n = 0; n < strip.size; n += PANEL)
+              sized<Multiply>(size, std::min<Size>(parts_of(strip.size - n, LANES), TILE_VECTORS))(
+                  starts + first, stretches + runs[r], stretches + runs[r + 1],
+                  right[p].data + (j + n) / PANEL * right[p].panel + r * run_length * PANEL,
+                  (is_last ? block(p).data : kept) + n, depth.first || r, ahead[p]);
+        }
+        // Any row has met all weights, so the first one tells.
+        if (is_last && !some.first && (c.window.y.padding || c.window.x.padding))
+          for (Size n = 0; n < strip.size; n++) is_spoiled |= !__builtin_isfinite(blocks[n]);
+        if (is_last) finish(some, strip);
       }
-      // Any row has met all weights, so the first one tells.
-      if (is_last && rows.first + first == 0 && (c.window.y.padding || c.window.x.padding))
-        for (Size j = 0; j < strip.size; j++) is_spoiled |= !__builtin_isfinite(blocks[j]);
-      if (is_last) finish({rows.first + first, size}, strip);
     }
   }
 
-  void prefetch_extras(Span some, Span strip) const {
-    for (const Operand *x = c.operands(), *end = x + c.extras; x < end; x++)
-      if (x->row && x->step == 1 && !x->is_bool)
-        for (Size i = 0; i < some.size; i++)
-          for (Size j = 0; j < strip.size; j += 16)
-            __builtin_prefetch(x->at(b, some.first + i, strip.first + j), 0, 2);
+  // GCC drops a call to a function that only prefetches.
+  INLINE void prefetch_operands(Span some, Span strip) const {
+    for (const Operand *x = c.operands(), *end = x + c.extras + c.stores; x < end; x++)
+      if (x->row && x->step == 1 && !x->is_bool) {
+        const Real* row = x->at(b, some.first, strip.first);
+        for (Size i = 0; i < some.size; i++, row += x->row)
+          for (Size j = 0; j < strip.size; j += 16) __builtin_prefetch(row + j, 0, 2);
+      }
   }
 
+  // The steps read and write a whole strip of an operand where it lies.
   void finish(Span some, Span strip) const {
-    const Operand *extras = c.operands(), *stores = extras + c.extras;
-    for (const Operand* x = extras; x < stores; x++)
-      for (Size i = 0; i < some.size; i++)
-        read(*x, some.first + i, strip, blocks + x->block * BLOCK_SIZE + i * STRIP);
-    for (Size i = 0; i < c.steps; i++) take(c.epilogue[i], blocks, some.size * STRIP);
-    for (const Operand* x = stores; x < stores + c.stores; x++)
-      for (Size i = 0; i < some.size; i++) {
-        const Real* from = blocks + x->block * BLOCK_SIZE + i * STRIP;
-        Real* to = x->at(b, some.first + i, strip.first);
-        for (Size j = 0; j < strip.size; j += LANES) store(to + j, load(from + j), strip.size - j);
-      }
+    const Operand *extras = c.operands(), *stores = extras + c.extras, *end = stores + c.stores;
+    for (const Operand* x = extras; x < end; x++) {
+      const bool is_extra = x < stores;
+      if (!is_extra && x->block < c.products + c.extras) continue;
+      const bool is_whole = strip.size == STRIP && x->step == 1 && !x->is_bool;
+      values[x->block] =
+          is_whole ? Result{x->at(b, some.first, strip.first), x->row} : block(x->block);
+      for (Size i = 0; is_extra && !is_whole && i < some.size; i++)
+        read(*x, some.first + i, strip, block(x->block).data + i * STRIP);
+    }
+    for (Size i = 0; i < c.steps; i++) take(c.epilogue[i], values, some.size);
+    for (const Operand* x = stores; x < end; x++) {
+      const Result from = values[x->block], to{x->at(b, some.first, strip.first), x->row};
+      for (Size i = 0; from.data != to.data && i < some.size; i++)
+        for (Size j = 0; j < strip.size; j += LANES)
+          store(to.data + i * to.row + j, load(from.data + i * from.row + j), strip.size - j);
+    }
   }
 
   INLINE void read(const Operand& x, Size row, Span strip, Real* to) const {
@@ -311,11 +377,15 @@ extern "C" int panel_width() { return PANEL; }
 
 enum Outcome { NO_MEMORY = 1, SPOILED = 2 };
 
-// The outcomes, or 0.
-extern "C" int product(const Call* call) {
-  const Call& c = *call;
+// The outcomes, or 0. `addresses` are of the three factors, and then of the other operands.
+extern "C" int product(const Call* plan, void* const* addresses, int most_threads) try {
+  const Size others = plan->extras + plan->stores;
+  std::vector<char> copy((const char*)plan, (const char*)(plan->operands() + others));
+  Call& c = *(Call*)copy.data();
+  for (Matrix* x : {&c.left, c.right, c.right + 1}) x->data = *addresses++;
+  for (Size i = 0; i < others; i++) ((Operand*)c.operands())[i].data = addresses[i];
   const double work = double(c.batch) * (c.rows + 8) * c.columns * (c.depth + 8);
-  const Size threads = std::clamp<double>(work / (1 << 19), 1, c.threads);
+  const Size threads = std::clamp<double>(work / (1 << 19), 1, most_threads);
   const Size strips = parts_of(c.columns, STRIP);
   // Dividing the rows makes each thread copy the same panels, so that comes second.
   Size down = parts_of(c.rows, c.window.channels ? MOST_PIXELS : MOST_ROWS), across = 1;
@@ -334,7 +404,7 @@ extern "C" int product(const Call* call) {
     }
   }
   int outcomes = 0;
-#pragma omp parallel for schedule(static) num_threads(c.threads) reduction(| : outcomes) \
+#pragma omp parallel for schedule(static) num_threads(most_threads) reduction(| : outcomes) \
     if (threads > 1)
   for (Size i = 0; i < c.batch * down * across; i++) {
     try {
@@ -347,4 +417,6 @@ extern "C" int product(const Call* call) {
     }
   }
   return outcomes;
+} catch (const std::bad_alloc&) {
+  return NO_MEMORY;
 }

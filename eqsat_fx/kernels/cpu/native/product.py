@@ -8,6 +8,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -65,46 +66,99 @@ def panel_width() -> int:
     return library("product", torch.float32).panel_width()
 
 
-def _described(x: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
-    """Its address, and its three strides."""
-    if not x.is_cpu or x.dtype != torch.float32 or x.shape != shape:
-        _require(x.is_cpu and x.dtype == torch.float32, "it takes float32 on a CPU")
-        _require(False, f"an operand is {tuple(x.shape)}, where {shape} is expected")
-    return (x.data_ptr(), *x.stride()) if len(shape) == 3 else (x.data_ptr(), 0, *x.stride())
+Layout = tuple[Sequence[int], Sequence[int], torch.dtype, bool]
+"""A tensor's shape, strides and dtype, and whether it is on a CPU."""
 
 
-def _launch(
+class _Plan(NamedTuple):
+    """All of a call but its addresses and threads. Python is slow between two large kernels."""
+
+    call: bytes
+    program: _Program
+    shape: tuple[int, ...]
+
+
+def _layouts(tensors: Sequence[Tensor]) -> tuple[Layout, ...]:
+    return tuple([(x.shape, x.stride(), x.dtype, x.is_cpu) for x in tensors])
+
+
+def _described(x: Layout, shape: Sequence[int]) -> tuple[int, ...]:
+    """Room for its address, and its three strides."""
+    own, strides, dtype, is_cpu = x
+    _require(is_cpu and dtype == torch.float32, "it takes float32 on a CPU")
+    _require(own == shape, f"an operand is {tuple(own)}, where {shape} is expected")
+    return (0, 0, *strides)[-4:]
+
+
+def _weight(w: Layout, shape: Sequence[int], is_packed: bool) -> tuple[int, ...]:
+    if not is_packed:
+        return _described(w, shape)
+    depth, width = shape[0], panel_width()
+    shape, dense = (-(-shape[1] // width), depth, width), (depth * width, width, 1)
+    found = _described(w, shape)
+    is_dense = 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, found[1:], dense))
+    _require(is_dense, "a packed weight is not contiguous")
+    return 0, *dense
+
+
+def _extra(x: Layout, shape: Sequence[int], block: int) -> tuple[int, ...]:
+    own, strides, dtype, is_cpu = x
+    _require(is_cpu and dtype in (torch.bool, torch.float32), "an extra is unusual")
+    fits = len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1]))
+    _require(fits, f"an extra is {tuple(own)}, and must match {shape}")
+    steps = [step * (n != 1) for n, step in zip(own, strides, strict=True)]
+    return *(0, 0, 0, 0, *steps)[-4:], block, dtype == torch.bool
+
+
+def _planned(
     factors: Sequence[int],
-    extras: Sequence[Tensor],
+    extras: Sequence[Layout],
     program: _Program,
     shape: tuple[int, ...],
     depth: int,
     is_packed: bool = False,
-) -> list[Tensor]:
+) -> _Plan:
     """`factors` describe the window, the left operand and two right ones."""
-    numbers: list[int] = []
     rows, columns = shape[-2:]
+    numbers = [*(1, *shape)[-3:], depth, is_packed, program.products, len(extras)]
+    numbers += len(program.stores), program.length, ctypes.addressof(program.steps), *factors
     for block, extra in enumerate(extras, program.products):
-        is_bool = extra.dtype == torch.bool
-        _require(extra.is_cpu and (is_bool or extra.dtype == torch.float32), "an extra is unusual")
-        numbers += extra.data_ptr(), *(0, *extra.expand(shape).stride())[-3:], block, is_bool
+        numbers += _extra(extra, shape, block)
+    for block in program.stores:
+        numbers += 0, rows * columns, columns, 1, block, False
+    return _Plan(struct.pack(f"{len(numbers)}q", *numbers), program, shape)
+
+
+def _launch(plan: _Plan, operands: Sequence[Tensor]) -> list[Tensor]:
+    """`operands` are the left one, two right ones and the extras."""
+    call, program, shape = plan
     results = [torch.empty(shape, dtype=torch.float32, device=_CPU) for _ in program.stores]
-    for block, result in zip(program.stores, results, strict=True):
-        numbers += result.data_ptr(), rows * columns, columns, 1, block, False
     if 0 in shape:
         return results
-    call = struct.pack(
-        f"{11 + len(factors) + len(numbers)}q",
-        *((1, *shape)[-3:]),
-        *(depth, torch.get_num_threads(), is_packed, program.products, len(extras), len(results)),
-        *(program.length, ctypes.addressof(program.steps), *factors, *numbers),
+    addresses = [x.data_ptr() for x in (*operands, *results)]
+    outcomes = library("product", torch.float32).product(
+        call, struct.pack(f"{len(addresses)}q", *addresses), torch.get_num_threads()
     )
-    outcomes = library("product", torch.float32).product(call)
     if outcomes & _NO_MEMORY:
         raise torch.OutOfMemoryError("eqsat::fused_matmul found no memory for its panels")
     if outcomes & _SPOILED:
         raise _Spoiled
     return results
+
+
+@lru_cache(maxsize=1024)
+def _matmul_plan(
+    operands: tuple[Layout, ...], products: int, epilogue: str, columns: int | None
+) -> _Plan:
+    x, first, second, *extras = operands
+    program = _program(epilogue, products, len(extras))
+    _require(2 <= len(x[0]) <= 2 + (columns is None), "x is no matrix, nor a batch of them")
+    *lead, rows, depth = x[0]
+    shape = *lead, rows, first[0][-1] if columns is None else columns
+    of_weight, is_packed = (*lead, depth, shape[-1]), columns is not None
+    right = [n for w in (first, second) for n in _weight(w, of_weight, is_packed)]
+    factors = *_NO_WINDOW, *_described(x, x[0]), *right
+    return _planned(factors, extras, program, shape, depth, is_packed)
 
 
 def _matmul(
@@ -114,29 +168,46 @@ def _matmul(
     epilogue: str,
     columns: int | None = None,
 ) -> list[Tensor]:
-    program = _program(epilogue, len(weights), len(extras))
-    _require(2 <= x.dim() <= 2 + (columns is None), "x is no matrix, nor a batch of them")
-    *lead, rows, depth = x.shape
-    if columns is None:
-        shape = *lead, rows, weights[0].size(-1)
-        of_weight = *lead, depth, shape[-1]
-    else:
-        shape, of_weight = (rows, columns), (-(-columns // panel_width()), depth, panel_width())
-        _require(all(w.is_contiguous() for w in weights), "a packed weight is not contiguous")
-    first = _described(weights[0], of_weight)
-    second = _described(weights[1], of_weight) if len(weights) > 1 else first
-    factors = *_NO_WINDOW, *_described(x, x.shape), *first, *second
-    return _launch(factors, extras, program, shape, depth, columns is not None)
+    _require(1 <= len(weights) <= 2, "it takes one weight or two")
+    operands = x, weights[0], weights[-1], *extras
+    return _launch(_matmul_plan(_layouts(operands), len(weights), epilogue, columns), operands)
 
 
-def _made(images: Tensor, window: Sequence[int]) -> list[int]:
+def _made(images: Sequence[int], window: Sequence[int]) -> list[int]:
     """The height and the width of the result."""
     return [
         (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
-        for size, (taps, stride, padding, dilation) in zip(
-            images.shape[2:], (window[::2], window[1::2])
-        )
+        for size, (taps, stride, padding, dilation) in zip(images[2:], (window[::2], window[1::2]))
     ]
+
+
+@lru_cache(maxsize=1024)
+def _convolved_shape(images: Sequence[int], window: Sequence[int], filters: int) -> tuple[int, ...]:
+    _require(len(images) == 4 and len(window) == 8, "the convolution has no two dimensions")
+    _require(min(*window[:4], *window[6:]) > 0 <= min(window), "the window is impossible")
+    made = _made(images, window)
+    _require(min(*made, *images[1:]) > 0, "the window does not fit the image")
+    return images[0], math.prod(made), filters
+
+
+@lru_cache(maxsize=1024)
+def _convolution_plan(operands: tuple[Layout, ...], epilogue: str, window: Sequence[int]) -> _Plan:
+    """The kernel takes the pixels of all images as one matrix."""
+    images, filters, _, *extras = operands
+    _described(images, images[0])
+    (batch, channels, *sizes), (apart, step, *steps) = images[:2]
+    made, taps = _made(images[0], window), window[0] * window[1]
+    is_matrix = window[:6] == (1, 1, 1, 1, 0, 0) and sizes[1] == 1
+    if is_matrix and (batch == 1 or apart == sizes[0] * steps[0]):
+        left = [*_NO_WINDOW, 0, 0, steps[0], step]
+    else:
+        sides = [n for i in (0, 1) for n in (sizes[i], steps[i], *window[i::2], made[i])]
+        left = [channels, *sides, 0, 0, apart, step]
+    width = filters[0][-1]
+    right = _described(filters, (channels * taps, width))
+    program, whole = _program(epilogue, 1, len(extras)), (1, batch * math.prod(made), width)
+    plan = _planned((*left, *right, *right), extras, program, whole, channels * taps)
+    return plan._replace(shape=(batch, math.prod(made), width))
 
 
 def _convolution(
@@ -147,38 +218,27 @@ def _convolution(
     `filters` has a column for each. `window` is their size, the stride, the padding and the
     dilation, as four pairs.
     """
-    _require(images.dim() == 4 and len(window) == 8, "the convolution has no two dimensions")
-    _require(min(*window[:4], *window[6:]) > 0 <= min(window), "the window is impossible")
-    (batch, channels, *sizes), (apart, step, *steps) = images.shape, images.stride()
-    made, depth = _made(images, window), channels * window[0] * window[1]
-    _require(min(*made, *sizes) > 0, "the window does not fit the image")
-    shape = batch, made[0] * made[1], filters.size(-1)
-    address, *_ = _described(images, images.shape)
-    is_matrix = window[:6] == [1, 1, 1, 1, 0, 0] and sizes[1] == 1
-    if is_matrix and (batch == 1 or apart == sizes[0] * steps[0]):
-        left = [*_NO_WINDOW, address, 0, steps[0], step]
-    else:
-        sides = [n for i in (0, 1) for n in (sizes[i], steps[i], *window[i::2], made[i])]
-        left = [channels, *sides, address, 0, apart, step]
-    right, whole = _described(filters, (depth, shape[2])), (batch * shape[1], shape[2])
-    extras = [x.expand(shape).reshape(whole) if batch != 1 else x for x in extras]
-    program = _program(epilogue, 1, len(extras))
-    factors = *left, *right, *right
-    try:
-        results = _launch(factors, extras, program, (1, *whole), depth)
-    except _Spoiled:
-        weight = filters.T.reshape(-1, channels, *window[:2])
-        product = torch.conv2d(images, weight, None, window[2:4], window[4:6], window[6:])
-        extras = [product.permute(0, 2, 3, 1).reshape(whole), *extras]
-        factors = *_NO_WINDOW, *factors[len(_NO_WINDOW) :]
-        results = _launch(factors, extras, program._replace(products=0), (1, *whole), 0)
-    return [x.view(shape) for x in results]
+    window, width = tuple(window), filters.size(-1)
+    shape = _convolved_shape(images.shape, window, width)
+    whole = shape[0] * shape[1], width
+    if shape[0] != 1:
+        extras = [x.expand(shape).reshape(whole) for x in extras]
+    operands = images, filters, filters, *extras
+    plan = _convolution_plan(_layouts(operands), epilogue, window)
+    with suppress(_Spoiled):
+        return _launch(plan, operands)
+    weight = filters.T.reshape(-1, images.size(1), *window[:2])
+    product = torch.conv2d(images, weight, None, window[2:4], window[4:6], window[6:])
+    extras = [product.permute(0, 2, 3, 1).reshape(whole), *extras]
+    alone = plan.program._replace(products=0)
+    plan = _planned((*_NO_WINDOW, *[0] * 12), _layouts(extras), alone, (1, *whole), 0)
+    return _launch(plan._replace(shape=shape), (*operands[:3], *extras))
 
 
 def _convolved(
     images: Tensor, filters: Tensor, _: object, epilogue: str, window: Sequence[int]
 ) -> list[Tensor]:
-    shape = images.size(0), math.prod(_made(images, window)), filters.size(1)
+    shape = images.size(0), math.prod(_made(images.shape, window)), filters.size(1)
     return [images.new_empty(shape) for _ in parse(epilogue).stores]
 
 

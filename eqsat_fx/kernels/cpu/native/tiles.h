@@ -28,50 +28,43 @@ struct Result {
   Size row;
 };
 
-struct Idle {
-  void operator()() {}
-};
+template <int ROWS, int VECTORS>
+struct Tile {
+  Vec sums[ROWS][VECTORS];
 
-// `count` tiles, one below the other. `aside` runs once for each step along the depth.
-template <int ROWS, int VECTORS, class Aside>
-void tiles(const Left& left, const Right& right, const Result& result, Size count, Size depth,
-           bool adds, Aside& aside) {
-  Aside meanwhile = aside;
-  Left a = left;
-  Result c = result;
-  for (const Right b = right; count--; a.data += ROWS * a.row, c.data += ROWS * c.row) {
-    Vec sums[ROWS][VECTORS];
+  INLINE Tile() {
 #pragma GCC unroll 24
     for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Vec{};
-    const Real *x = a.data, *y = b.data;
-#pragma GCC unroll 2
-    for (Size k = 0; k < depth; k++, x += a.step, y += b.step) {
-      meanwhile();
-      Vec across[VECTORS];
+  }
+
+  // One step along the depth. `left` gives each row's element.
+  template <class Element>
+  INLINE void add(Element left, const Real* right) {
+    Vec across[VECTORS];
 #pragma GCC unroll 8
-      for (int n = 0; n < VECTORS; n++) across[n] = load(y + n * LANES);
+    for (int n = 0; n < VECTORS; n++) across[n] = load(right + n * LANES);
 #pragma GCC unroll 24
-      for (int i = 0; i < ROWS * VECTORS; i++)
-        sums[i / VECTORS][i % VECTORS] += all(x[i / VECTORS * a.row]) * across[i % VECTORS];
-    }
+    for (int i = 0; i < ROWS * VECTORS; i++)
+      sums[i / VECTORS][i % VECTORS] += all(left(i / VECTORS)) * across[i % VECTORS];
+  }
+
+  INLINE void write(Result c, bool adds) const {
 #pragma GCC unroll 24
     for (int i = 0; i < ROWS * VECTORS; i++) {
       Real* to = c.data + i / VECTORS * c.row + i % VECTORS * LANES;
       store(to, adds ? load(to) + sums[i / VECTORS][i % VECTORS] : sums[i / VECTORS][i % VECTORS]);
     }
   }
-  aside = meanwhile;
-}
+};
 
-template <class Aside>
-using Tiles = void (*)(const Left&, const Right&, const Result&, Size, Size, bool, Aside&);
-
-template <class Aside, int V = TILE_VECTORS>
-Tiles<Aside> tiles_of(int rows, int vectors) {
-  static constexpr Tiles<Aside> KNOWN[] = {tiles<1, V>, tiles<2, V>, tiles<3, V>,
-                                           tiles<4, V>, tiles<5, V>, tiles<6, V>};
+// The function `run` of a kernel, for a tile of this size.
+template <template <int, int> class Kernel, int V = TILE_VECTORS>
+auto sized(int rows, int vectors) -> decltype(&Kernel<1, 1>::run) {
+  static constexpr decltype(&Kernel<1, 1>::run) KNOWN[] = {
+      Kernel<1, V>::run, Kernel<2, V>::run, Kernel<3, V>::run,
+      Kernel<4, V>::run, Kernel<5, V>::run, Kernel<6, V>::run};
   if constexpr (V > 1)
-    if (vectors < V) return tiles_of<Aside, V - 1>(rows, vectors);
+    if (vectors < V) return sized<Kernel, V - 1>(rows, vectors);
   return KNOWN[rows - 1];
 }
 

@@ -72,7 +72,9 @@ INLINE void store(T* to, V x) {
 template <class T, class V>
 INLINE void store(T* to, V x, Size n) {
   if (__builtin_expect(n >= LANES, 1)) return store(to, x);
-  for (Size i = 0; i < n; i++) to[i] = x[i];
+  T some[LANES];  // Indexing `x` would put it on the stack for whole vectors too.
+  store(some, x);
+  for (Size i = 0; i < n; i++) to[i] = some[i];
 }
 
 // GCC converts a lane at a time unless each step only doubles or halves the lanes' size.
