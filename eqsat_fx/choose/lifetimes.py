@@ -10,7 +10,7 @@ from eqsat_fx.choose.checkpoints import is_recomputed
 from eqsat_fx.encode.original import Original
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.rewrites.operators.contraction import Contract
-from eqsat_fx.rewrites.operators.epilogue import Store
+from eqsat_fx.rewrites.operators.epilogue import Product, Store
 from eqsat_fx.rewrites.operators.gather import Diagonal
 from eqsat_fx.rewrites.operators.reductions import Rowwise
 from eqsat_fx.rewrites.operators.slices import Slice
@@ -48,7 +48,7 @@ def buffers(schedule: Mapping[Term, fx.Node], *, freezing: bool) -> list[Buffer]
     """Without the inputs. Before autograd, with what it will save and with the gradients."""
     steps = _steps(schedule)
     for step in reversed(steps):
-        step.is_stored |= isinstance(step.term.op, Store) or _becomes_addmm(step)
+        step.is_stored |= isinstance(step.term.op, Store | Product) or _becomes_addmm(step)
         if step.is_stored if is_view(step.term) else not is_loop(step.term):
             for x in step.reads:
                 x.is_stored = True
@@ -83,7 +83,8 @@ def is_view(term: Term) -> bool:
         node = term.op.node
         read = storages([value_of(x) for x in node.all_input_nodes])
         return node.op != "output" and set(storages(value_of(node))) <= set(read)
-    is_item = len(term.operands) == 1 and term.operands[0].dtype is None and not is_loop(term)
+    is_item = len(term.operands) == 1 and term.operands[0].dtype is None
+    is_item &= not (is_loop(term) or isinstance(term.op, Product))  # these are counted one by one
     return is_item or isinstance(term.op, View | Slice | Diagonal)
 
 

@@ -134,7 +134,7 @@ def seconds(term: Term, model: CostModel, *, freezing: bool) -> float:
 
 def _unforeseen_copies(term: Term) -> list[Term]:
     """A 1x1 convolution that becomes a matmul has its channels put first, and then last again."""
-    moved = [term.operands[1], term] if on_pixels(term) else []
+    moved = [found[0].term, term] if (found := on_pixels(term)) else []
     return [*(Term(Copy(), [x]) for x in moved), *filter(None, [_unforeseen_copy(term)])]
 
 

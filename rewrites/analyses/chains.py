@@ -22,6 +22,7 @@ from eqsat_fx.rewrites.operators.reductions import Reduce, Rowwise
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.axes import among, leaves, unify
 from eqsat_fx.rewrites.terms.indexed import Indexed, Structured, View, opened, source
+from eqsat_fx.rewrites.terms.sizes import counts_in
 from eqsat_fx.rewrites.terms.term import Term
 
 MAX_STEPS = 48
@@ -56,7 +57,7 @@ class Chain:
         self.steps: dict[str, tuple[str, list[str | float | Indexed]]] = {}
         """The function and arguments of each value: names, numbers and extra operands."""
         self.running_sums: set[str] = set()
-        """Values that the next product's epilogue adds to, so that the products never all wait."""
+        """Values that a later product's epilogue adds to, so that the products never all wait."""
         pending = [product.eclass for product in products]
         for value in pending:
             for reader in readers.get(value, ()):
@@ -76,11 +77,13 @@ class Chain:
         require(term.dtype in FLOATS or function == "positive", "the result is not a float")
         inner = next(x for x in f.operands if x.term in self.names)
         unify(self.values[self.names[inner.term]].axes, inner.axes)
+        so_far = self.names[inner.term]
+        if function == "add" and any(map(self._is_later_image, values)):
+            self.running_sums.add(so_far)
         given = [self._argument(value) for value in values]
         tensors = [i for i, x in enumerate(given) if not isinstance(x, float)]
         require(function not in PARAMETRIC or tensors == [0], "a parameter is a tensor")
         require(function != "where" or tensors[0] == 0, "the condition is a constant")
-        so_far = self.names[inner.term]
         if function == "add" and any(map(self._is_sibling, given)) and self._is_sum(so_far):
             self.running_sums.add(so_far)
             raise Refusal("the other product can add itself")
@@ -93,6 +96,13 @@ class Chain:
         function, given = self.steps.get(name, ("", []))
         sizes = [x.term.numel for x in given if isinstance(x, Indexed)]
         return function == "add" and sizes == [self.products[0].numel]
+
+    def _is_later_image(self, x: Argument) -> bool:
+        """As at the end of a shortcut. A loop before that sum would put the channels first."""
+        own = self.products[0]
+        return (
+            bool(self.unfolded) and isinstance(x, Indexed) and x.term.facts.depth > own.facts.depth
+        )
 
     def _is_sibling(self, x: str | float | Indexed) -> bool:
         """True for another product of this size and this pass."""
@@ -150,8 +160,10 @@ class Chain:
         """True if `reader` returns the value, or reads it in the same pass other than in a loop."""
         if reader.eclass in self.names or _is_translated(reader):
             return False
-        # A value that a rule made up is worth a store only as a rearranged one of the program's.
+        # A value that a rule made up is worth a store only as one of the program's, rearranged or
+        # with its live rows packed.
         is_wanted = value.op.name == "original" or isinstance(reader.op, View | Slice)
+        is_wanted |= bool(counts_in([value.numel]))
         in_pass = reader.dtype is None or reader.facts.backward == self.products[0].facts.backward
         return is_wanted and in_pass and not isinstance(reader.op, Pointwise | Reduce | Rowwise)
 

@@ -94,7 +94,8 @@ def on_pixels(product: Term) -> tuple[Indexed, Indexed, Plan, list[Axis]] | None
     """
     if not (setting.current().channels_last and isinstance(product.op, Contract)):
         return None
-    _, (w, x), result, over = opened(product)
+    _, operands, result, over = opened(product)
+    w, x = sorted(operands, key=lambda operand: operand.term.facts.depth)
     channels, filters = among(x.axes, over), without(w.axes, over)
     start = x.axes.index(channels[0]) if channels else 0
     images, pixels = x.axes[:start], x.axes[start + len(channels) :]

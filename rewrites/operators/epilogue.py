@@ -178,6 +178,11 @@ class Store(Pick):
         return Work(written=term.nbytes * self.is_extra)
 
 
+@dataclass(frozen=True)
+class Product(Pick):
+    """The result of a kernel without an epilogue. Its readers pay for their own loop."""
+
+
 def add_matmul(plan: Plan, x: Indexed, w: Indexed, bias: Indexed, scale: float = 1) -> Indexed:
     op = AddMatmul(Tiled.signed(plan, [x, w, bias]), 1, scale)
     return Indexed(Term(op, [x.term, w.term, bias.term]), plan.result)
@@ -199,6 +204,7 @@ def matmul_epilogue(
     kernel, values = Term(op, [x.term for x in operands]), {}
     for i, name in enumerate(storable):
         dtype = epilogue.dtype_of(name, operands[0].dtype)
-        store = Store(i, op.signature.numel, dtype, name not in results)
+        place = i, op.signature.numel, dtype
+        store = Store(*place, name not in results) if epilogue.steps else Product(*place)
         values[name] = Indexed(Term(store, [kernel]), op.ordered(plan))
     return kernel, values

@@ -36,7 +36,9 @@ def is_on_images(product: Term) -> bool:
 
 
 def unfolded(product: Term) -> Unfolded:
-    worth(not setting.current().freezing, "Inductor packs the filters, and fuses what follows")
+    is_line = isinstance(product.op, Convolve) and len(product.op.image) == 2
+    is_packed = setting.current().freezing and not is_line
+    worth(not is_packed, "Inductor packs the filters, and fuses what follows")
     found = _unfolded(product)
     is_static = all(type(n) is int for n in (*found.image, *found.window))
     require(is_static, "Inductor cannot order the strides of a view of such images")
@@ -49,13 +51,17 @@ def _unfolded(product: Term) -> Unfolded:
         return Unfolded(*found, (extent(plan.k), extent(plan.m), 1), _ONE_BY_ONE)
     _, (x, w), result, coupled = opened(product)
     op = product.having(Convolve).op
-    require(op.groups == 1 and len(op.image) == 3, "it is grouped, or has no two dimensions")
-    window = (*op.kernel[1:], *(n for pair in op.geometry for n in (pair * 2)[:2]))
+    require(op.groups == 1 and len(op.image) <= 3, "it is grouped, or has three dimensions")
+    image, pairs = op.image, [op.kernel[1:], *((pair * 2)[:2] for pair in op.geometry)]
+    if len(image) == 2:  # a line is an image of one row
+        image = image[0], 1, image[1]
+        pairs = [(neutral, pair[0]) for neutral, pair in zip(_ONE_BY_ONE[::2], pairs, strict=True)]
+    window = tuple(n for pair in pairs for n in pair)
     images, filters = among(result, x.axes), among(result, w.axes)
     plan = Plan(images, without(result, [*images, *filters]), filters, among(coupled, w.axes))
     is_plain = x.axes == [*images, *among(coupled, x.axes)] and w.axes == [*filters, *plan.k]
     require(is_plain, "an operand is read in another order")
-    return Unfolded(x, w, plan, leaves(result), op.image, window)  # type: ignore[arg-type]
+    return Unfolded(x, w, plan, leaves(result), image, window)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -83,4 +89,5 @@ class NativeConvolution(NativeMatmul):
         if self.window == _ONE_BY_ONE:
             return work
         each = 16 if hint(self.image[0]) < _FEW_CHANNELS else 4
-        return replace(work, operations=work.operations + each * size.batch * size.m * size.k)
+        copied = hint(min(term.operands[0].numel, size.batch * size.m * size.k, key=hint))
+        return replace(work, operations=work.operations + each * copied)

@@ -25,6 +25,8 @@ _CALLS = 3
 """A call from Python, in those of a library kernel."""
 _PACKING = 6
 """Copying the weights into panels takes as long as multiplying so many rows."""
+_SLOWEST_STEP = 26
+"""In additions. No function of ours takes much longer than a sigmoid."""
 HANDLING, _TIMED_DEPTH = 32, 768
 """Moving an element from its tile to the result, in additions. The timed rates hold that for sums
 of the second length, so only shorter ones are charged."""
@@ -70,7 +72,7 @@ class NativeMatmul(MatmulEpilogue):
         numel, lanes = hint(self.signature.numel), setting.current().target.vector_bytes // 4
         rate = _lead(size.m) * (1 + self.is_packed * _PACKING / max(size.m, THIN_ROWS))
         steps = [step.function for step in parse(self.epilogue).steps.values()]
-        each: float = sum(min(steps_of(name), steps_of("gelu")) for name in steps)
+        each: float = sum(min(steps_of(name), _SLOWEST_STEP) for name in steps)
         each += HANDLING * max(1 - size.k / _TIMED_DEPTH, 0)
         return Work(
             (size._replace(n=-(-size.n // lanes) * lanes, rate=rate),) * self.products,
@@ -93,6 +95,6 @@ def native_matmul(
     dtypes = {x.dtype for x in operands} | {step.dtype for step in epilogue.steps.values()}
     require(dtypes <= {torch.float32, torch.bool}, "a step is in half precision")
     are_frozen = all(w.term.facts.frozen for w in operands[1 : 1 + products])
-    is_matrix = not plan.batch and isinstance(extent(plan.n), int)
+    is_matrix = kind is NativeMatmul and not plan.batch and isinstance(extent(plan.n), int)
     kind = partial(kind, is_packed=setting.current().freezing and are_frozen and is_matrix)
     return matmul_epilogue(plan, operands, products, epilogue, storable, kind)[1]

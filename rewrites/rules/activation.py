@@ -1,7 +1,9 @@
 """Activations, in terms of the functions that a CPU computes fastest."""
 
+import math
 from functools import partial
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from eqsat_fx.rewrites.laws.equations import rule
@@ -20,6 +22,12 @@ activation = partial(
 @activation(lambda x: 1 + x.tanh())
 def tanh_as_sigmoid(x: Tensor) -> Tensor:
     return 2 * (2 * x).sigmoid()
+
+
+# Inductor takes a GELU apart. Our matmul's epilogue does it whole in half the time.
+@activation(lambda x: x * 0.5 * (1 + (x * math.sqrt(0.5)).erf()))
+def whole_gelu(x: Tensor) -> Tensor:
+    return F.gelu(x)
 
 
 # For a backward graph. Its own gradient would cancel near 0, where the left side's does not.

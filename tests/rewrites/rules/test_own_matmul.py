@@ -191,6 +191,45 @@ def test_with_freezing_every_convolution_keeps_inductors_fusion():
     assert sum(name.startswith("mkldnn::_convolution_pointwise") for name in names) == 4
 
 
+def test_a_shortcut_is_finished_in_its_own_convolution_and_stays_channels_last():
+    shapes = (8, 64, 3), (64, 256, 1), (64, 64, 1), (64, 256, 1)
+    stem, shortcut, reduce, expand = (nn.Conv2d(*shape) for shape in shapes)
+
+    def block(images):
+        x = stem(images).relu()
+        return (shortcut(x) + expand(reduce(x).relu())).relu()
+
+    rebuilt = Rebuilt()
+    assert differences(lambda: (block, [torch.randn(1, 8, 30, 30)]), rebuilt, False) == []
+    assert rebuilt.operators["fused_convolution"] == 4 and not rebuilt.operators["add"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("geometry", [(3, 1, 1), (3, 2, 1), (4, 3, 5, 7)])
+def test_a_convolution_along_one_dimension_is_ours_too(geometry, training):
+    model, rebuilt = nn.Sequential(nn.Conv1d(48, 80, *geometry), nn.GELU()), Rebuilt()
+
+    def make():
+        return model, [torch.randn(2, 48, 300, requires_grad=training)]
+
+    assert differences(make, rebuilt, training) == []
+    assert rebuilt.operators["fused_convolution"] == 1
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_gelu_that_inductor_took_apart_is_one_step_of_the_epilogue(is_masked):
+    def block(x, a, b, mask):
+        h = F.linear(x, a)
+        y = F.linear(h * 0.5 * (1 + (h * 0.5**0.5).erf()), b)
+        return (y * mask).sum(1) if is_masked else y
+
+    shapes, rebuilt = ((8, 128, 256), (1024, 256), (256, 1024)), Rebuilt()
+    args = *(torch.randn(shape) / 8 for shape in shapes), torch.rand(8, 128, 1) > 0.5
+    assert differences(lambda: (block, args), rebuilt, False) == []
+    assert epilogues(rebuilt)[0] == "t0=gelu.float32(p0) -> t0"
+    assert bool(rebuilt.operators["nonzero"]) == is_masked
+
+
 @pytest.mark.parametrize("trainable", [False, True])
 def test_the_weights_of_a_norm_are_no_mask_of_channels(trainable, without_native):
     model = nn.Sequential(nn.Conv2d(512, 512, 1), nn.Conv2d(512, 512, 1), nn.BatchNorm2d(512))
