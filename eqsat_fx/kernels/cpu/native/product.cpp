@@ -214,7 +214,7 @@ class Task {
   void lay_out(Span depth) {
     Left left = c.left.from(b, rows.first, depth.first);
     if (copies_left) {
-      const Size apart = round_up(depth.size, 32) + 16;  // so rows fall into different sets of a cache
+      const Size apart = round_up(depth.size, 32) + 16;  // so rows spread over a cache's sets
       Real* to = SCRATCH.left.of(rows.size * apart);
       copy_matrix(left, rows.size, depth.size, to, apart);
       left = {to, apart, 1};
