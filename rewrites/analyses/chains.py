@@ -99,10 +99,9 @@ class Chain:
 
     def _is_later_image(self, x: Argument) -> bool:
         """As at the end of a shortcut. A loop before that sum would put the channels first."""
-        own = self.products[0]
-        return (
-            bool(self.unfolded) and isinstance(x, Indexed) and x.term.facts.depth > own.facts.depth
-        )
+        if not self.unfolded or not isinstance(x, Indexed) or x.term in self.names:
+            return False
+        return x.term.facts.depth > self.products[0].facts.depth
 
     def _is_sibling(self, x: str | float | Indexed) -> bool:
         """True for another product of this size and this pass."""

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, TypedDict, Unpack, overload
@@ -208,11 +209,12 @@ class _Law:
         # The engine's thread records no guards, and a guard is how a branch shows.
         with ThreadPoolExecutor(1) as thread:
             key = self.when, self.before, self.after, *(x.term.requires_grad for x in arguments)
-            return once(
-                key, arguments, lambda: thread.submit(self._probe, arguments, sizes).result()
-            )
+            probe = partial(self._probe, arguments, sizes, copy_context())
+            return once(key, arguments, lambda: thread.submit(probe).result())
 
-    def _probe(self, arguments: Sequence[Shaped], hints: Mapping[Size, int]) -> bool:
+    def _probe(
+        self, arguments: Sequence[Shaped], hints: Mapping[Size, int], caller: Context
+    ) -> bool:
         shape_env = ShapeEnv()
         mode = internals.FakeTensorMode(shape_env=shape_env)
         dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
@@ -222,7 +224,7 @@ class _Law:
             sizes[size] = mode.from_tensor(like, symbolic_context=dynamic).size(0)
         with mode:
             tensors = [blank(x.term, [sizes.get(s, s) for s in x.shape]) for x in arguments]
-            holds = bool(self.when(*map(_as_seen, tensors, arguments))) if self.when else True
+            holds = not self.when or bool(caller.run(self.when, *map(_as_seen, tensors, arguments)))
             if holds and sizes:
                 try:
                     self.before(*tensors)

@@ -94,8 +94,9 @@ def on_pixels(product: Term) -> tuple[Indexed, Indexed, Plan, list[Axis]] | None
     """
     if not (setting.current().channels_last and isinstance(product.op, Contract)):
         return None
-    _, operands, result, over = opened(product)
-    w, x = sorted(operands, key=lambda operand: operand.term.facts.depth)
+    _, (w, x), result, over = opened(product)
+    if product.is_batched and w.term.facts.depth:  # merged convolutions have their images first
+        w, x = x, w
     channels, filters = among(x.axes, over), without(w.axes, over)
     start = x.axes.index(channels[0]) if channels else 0
     images, pixels = x.axes[:start], x.axes[start + len(channels) :]

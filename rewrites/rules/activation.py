@@ -3,9 +3,11 @@
 import math
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.laws.equations import rule
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Family
@@ -24,8 +26,12 @@ def tanh_as_sigmoid(x: Tensor) -> Tensor:
     return 2 * (2 * x).sigmoid()
 
 
-# Inductor takes a GELU apart. Our matmul's epilogue does it whole in half the time.
-@activation(lambda x: x * 0.5 * (1 + (x * math.sqrt(0.5)).erf()))
+# Inductor takes a GELU apart. Our matmul's epilogue does it whole in half the time. ATen's
+# own kernel is less exact and overflows, but under Inductor that never runs.
+@activation(
+    lambda x: x * 0.5 * (1 + (x * math.sqrt(0.5)).erf()),
+    when=lambda x: x.dtype == torch.float32 and setting.current().for_inductor,
+)
 def whole_gelu(x: Tensor) -> Tensor:
     return F.gelu(x)
 

@@ -1,4 +1,4 @@
-"""The tanh form of GELU, however it is spelled, runs on a sigmoid."""
+"""The tanh form of GELU, however it is spelled, runs on a sigmoid, and no form loses digits."""
 
 import pytest
 import torch
@@ -41,3 +41,12 @@ def test_a_slope_that_is_differentiated_keeps_its_digits_near_zero(training):
     assert bool(optimized.operators["tanh"]) == training
     if training:
         torch.testing.assert_close(*torch.autograd.grad(slope.sum(), x), -2 * x, atol=0, rtol=1e-5)
+
+
+def test_a_spelled_out_gelu_keeps_its_tail_and_its_range_without_inductor():
+    def gelu(x):
+        return x * 0.5 * (1 + (x * 0.5**0.5).erf())
+
+    x = torch.cat([torch.linspace(-6, -3, 200_000), torch.tensor([3e38])])
+    found, exact = Optimized()(gelu)(x), gelu(x.double())
+    assert (found - exact).abs().max() <= 4 * (gelu(x) - exact).abs().max()
