@@ -260,3 +260,15 @@ def test_a_long_sum_of_products_is_added_up_as_it_is_computed():
     assert differences(make, rebuilt, False) == []
     calls = [x for x in rebuilt.graphs[0].graph.nodes if "eqsat.fused_" in str(x.target)]
     assert [len(x.args[2]) for x in calls] == [0] + [1] * 7 and not rebuilt.operators["add"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_near_miss_of_a_gelu_keeps_its_erf(training):
+    def block(x, a, b, bias):
+        h = F.linear(x, a, bias)
+        return F.linear(h * 0.5 * (1 + (h * 0.7).erf()), b)
+
+    rebuilt = Rebuilt()
+    assert differences(lambda: (block, mlp_inputs()), rebuilt, training) == []
+    steps = " ".join(epilogues(rebuilt))
+    assert "gelu" not in steps and ("erf" in steps or rebuilt.operators["erf"])
