@@ -39,6 +39,7 @@ def check_matmul(seed):
     m, n, k = (rng.choice(sizes) for _ in range(3))
     m, n, k = rng.choice([(m, n, k), (m, n, k), (1100, n, k), (m, 850, k), (m, n, 1601)])
     m, n, k = (7, 850, 801) if seed % 50 == 0 else (m, n, k)
+    m = seed // 8 % 3 + 1 if seed % 8 == 1 else m  # so few rows have kernels of their own
     lead = rng.choice([(), (), (2,), (0,)][: 3 + (seed % 10 == 0)])
     x, weights = laid_out(rng, *lead, m, k), [laid_out(rng, *lead, k, n) for _ in range(2)]
     bias, flags = broadcast(rng, (*lead, m, n)), broadcast(rng, (*lead, m, n)) > 0

@@ -80,15 +80,6 @@ struct Sequences {
 };
 
 // A thread keeps its buffers between calls, so that a steady state faults no page.
-struct Buffer {
-  std::vector<Real> storage;
-
-  Real* holding(Size count) {
-    if (Size(storage.size()) < count + 16) storage = std::vector<Real>(count + 16);
-    return storage.data() + -uintptr_t(storage.data()) % 64 / sizeof(Real);
-  }
-};
-
 struct Scratch {
   Buffer keys, values, keys_across, values_across, dk, dv;
   Buffer queries, incoming, results, scores, gradients, slopes, bias;
@@ -123,8 +114,8 @@ class Head {
     Span read = find_spans(part, parts);
     Right k = across(c.k, c.depth, read, s.keys_across), v = plain(c.v, c.width, read, s.values);
     Size most = std::min(rows, BLOCK);
-    Real *q = s.queries.holding(most * depth), *scores = s.scores.holding(most * line);
-    Real *results = s.results.holding(most * width), factors[BLOCK];
+    Real *q = s.queries.of(most * depth), *scores = s.scores.of(most * line);
+    Real *results = s.results.of(most * width), factors[BLOCK];
     for (Size start = part * BLOCK; start < rows; start += parts * BLOCK) {
       Size count = std::min(rows - start, BLOCK);
       Span span = span_of(start, count);
@@ -157,9 +148,9 @@ class Head {
     Right along = thin || !c.dq.data ? k : plain(c.k, c.depth, read, s.keys);
     Real *dk = sums(c.dk, depth, read, s.dk), *dv = sums(c.dv, width, read, s.dv);
     Size most = std::min(rows, BLOCK);
-    Real *q = s.queries.holding(most * depth), *incoming = s.incoming.holding(most * width);
-    Real *scores = s.scores.holding(most * line), *gradients = s.gradients.holding(most * line);
-    Real *results = s.results.holding(most * depth), *slopes = s.slopes.holding(line);
+    Real *q = s.queries.of(most * depth), *incoming = s.incoming.of(most * width);
+    Real *scores = s.scores.of(most * line), *gradients = s.gradients.of(most * line);
+    Real *results = s.results.of(most * depth), *slopes = s.slopes.of(line);
     for (Size start = 0; start < rows; start += BLOCK) {
       Size count = std::min(rows - start, BLOCK);
       Span span = span_of(start, count);
@@ -222,7 +213,7 @@ class Head {
   }
 
   const Real* bias(Row row, Size stop) const {
-    return mask(c.bias, row, stop, [&] { return s.bias.holding(keys.count); });
+    return mask(c.bias, row, stop, [&] { return s.bias.of(keys.count); });
   }
 
   const int8_t* keep(Row row, Size stop) const {
@@ -273,7 +264,7 @@ class Head {
     const Real* from = x.at(keys.item, head, keys.start);
     Size padded = round_up(size, LANES);
     if (x.step == 1 && size == padded && (thin || x.row == size)) return {from, x.row};
-    Real* to = buffer.holding(read.stop * padded);
+    Real* to = buffer.of(read.stop * padded);
     for (Size j = read.first; j < read.stop; j++)
       copy_padded(to + j * padded, from + j * x.row, x.row, x.step, size);
     return {to, padded};
@@ -283,7 +274,7 @@ class Head {
   Right across(const Tensor<const Real>& x, Size size, Span read, Buffer& buffer) const {
     if (thin) return plain(x, size, read, buffer);
     Left from{x.at(keys.item, head, keys.start), x.row, x.step};
-    Real* to = buffer.holding(round_up(read.stop, PANEL) * size);
+    Real* to = buffer.of(round_up(read.stop, PANEL) * size);
     return transposed(from, size, read.first, read.stop, to);
   }
 
@@ -319,7 +310,7 @@ class Head {
 
   Real* sums(const Tensor<Real>& x, Size size, Span read, Buffer& buffer) const {
     if (!x.data) return nullptr;
-    Real* to = buffer.holding(read.size() * size);
+    Real* to = buffer.of(read.size() * size);
     std::fill_n(to, read.size() * size, Real(0));
     return to;
   }

@@ -14,15 +14,6 @@ Span part(Size whole, Size parts, Size i, Size unit = 1) {
 
 Size parts_of(Size whole, Size most) { return std::max<Size>((whole + most - 1) / most, 1); }
 
-struct Buffer {
-  std::vector<Real> memory;
-
-  Real* of(Size size) {
-    if (Size(memory.size()) < size + 16) memory.resize(size + 16);
-    return (Real*)round_up(Size(memory.data()), 64);
-  }
-};
-
 // Exchanges the lanes of `a` whose place has the bit STEP with those of `b` whose place lacks it.
 template <Size STEP, Size... I>
 INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<Size, I...>) {

@@ -101,14 +101,37 @@ void dots(const Real* x, const Real* w, Size apart, Size count, Size depth, Real
   for (Size n = 0; n < count; n++) to[n] = total(sums[n]);
 }
 
-// Adds up to DOTS dense rows of `w`, each times its element of `x`.
-void add_rows(Left x, Left w, Size count, Size width, Real* to) {
-  for (Size j = 0; j < width; j += LANES) {
-    Vec sum{};
-    for (Size k = 0; k < count; k++)
-      sum += all(x.data[k * x.step]) * load(w.data + k * w.row + j, width - j);
-    store(to + j, load(to + j) + sum);
-  }
+// Adds COUNT dense rows of `w`, each times its element of a row of `x`, to that row of the result.
+template <int ROWS, int COUNT>
+INLINE void add_rows(Left x, Left w, Size width, Result to) {
+  Vec factors[ROWS][COUNT];
+#pragma GCC unroll 24
+  for (int n = 0; n < ROWS * COUNT; n++)
+    factors[n / COUNT][n % COUNT] = all(x.data[n / COUNT * x.row + n % COUNT * x.step]);
+  auto add = [&](Size j, Size lanes) __attribute__((always_inline)) {
+    Vec sums[ROWS] = {};
+#pragma GCC unroll 8
+    for (int k = 0; k < COUNT; k++) {
+      const Vec weights = load(w.data + k * w.row + j, lanes);
+#pragma GCC unroll 3
+      for (int i = 0; i < ROWS; i++) sums[i] += factors[i][k] * weights;
+    }
+#pragma GCC unroll 3
+    for (int i = 0; i < ROWS; i++)
+      store(to.data + i * to.row + j, load(to.data + i * to.row + j) + sums[i]);
+  };
+  Size j = 0;
+  for (; j + LANES <= width; j += LANES) add(j, LANES);
+  if (j < width) add(j, width - j);
+}
+
+template <int ROWS>
+void add_product(Left x, Left w, Size depth, Size width, Result to) {
+  auto from = [](Left m, Size step) { return Left{m.data + step, m.row, m.step}; };
+  Size k = 0;
+  for (; k + DOTS <= depth; k += DOTS)
+    add_rows<ROWS, DOTS>(from(x, k * x.step), from(w, k * w.row), width, to);
+  for (; k < depth; k++) add_rows<ROWS, 1>(from(x, k * x.step), from(w, k * w.row), width, to);
 }
 
 // Some rows and columns of one product of the batch.
@@ -166,11 +189,11 @@ class Task {
     const Size width = strips * STRIP, size = c.products * rows.size * width;
     Real* sums = SCRATCH.sums.of(size);
     std::fill_n(sums, size, 0);
+    using Add = decltype(&add_product<1>);
+    constexpr Add ADD[THIN] = {add_product<1>, add_product<2>, add_product<3>};
     for (Size p = 0; p < c.products; p++)
-      for (Size k = 0; k < c.depth; k += DOTS)
-        for (Size i = 0; i < rows.size; i++)
-          add_rows(c.left.from(b, rows.first + i, k), c.right[p].from(b, k, columns.first),
-                   std::min(DOTS, c.depth - k), columns.size, sums + (p * rows.size + i) * width);
+      ADD[rows.size - 1](c.left.from(b, rows.first, 0), c.right[p].from(b, 0, columns.first),
+                         c.depth, columns.size, {sums + p * rows.size * width, width});
     for (Size s = 0; s < strips; s++) {
       for (Size p = 0; p < c.products; p++)
         copy_matrix({sums + p * rows.size * width + s * STRIP, width, 1}, rows.size, STRIP,

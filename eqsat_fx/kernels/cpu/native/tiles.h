@@ -10,6 +10,17 @@ constexpr int TILE_VECTORS = 2;  // of 16
 constexpr int TILE_ROWS = 6;
 constexpr Size PANEL = TILE_VECTORS * LANES;
 
+// Memory that is kept between calls, and begins a line of the cache.
+struct Buffer {
+  std::vector<Real> memory;
+
+  // What it held is lost if it grows.
+  Real* of(Size size) {
+    if (Size(memory.size()) < size + 16) memory = std::vector<Real>(size + 16);
+    return memory.data() + -uintptr_t(memory.data()) % 64 / sizeof(Real);
+  }
+};
+
 // Any strides. Its elements are read one by one.
 struct Left {
   const Real* data;
