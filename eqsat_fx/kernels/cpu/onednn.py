@@ -43,12 +43,16 @@ def _product(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _matmul(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    (m, k), n = x.shape[-2:], w.size(-1)
-    pays = matmul_pays(m, n, k, torch.get_num_threads())
-    pays &= x.stride()[-2:] == (k, 1) or n >= LEAST_REUSE
-    pays &= w.stride()[-2:] in ((n, 1), (1, k)) or m >= LEAST_REUSE
-    bias = None if bias is None else bias.contiguous()
-    if pays and x.dim() == 2:
+    shape, n = x.shape, w.shape[-1]
+    m, k = shape[-2], shape[-1]
+    pays = (
+        matmul_pays(m, n, k, torch.get_num_threads())
+        and (n >= LEAST_REUSE or x.stride()[-2:] == (k, 1))
+        and (m >= LEAST_REUSE or w.stride()[-2:] in ((n, 1), (1, k)))
+    )
+    if pays and bias is not None:
+        bias = bias.contiguous()
+    if pays and len(shape) == 2:
         return _product(x, w, bias)
     out = _matmul_result(x, w, bias)
     if pays:
