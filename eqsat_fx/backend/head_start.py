@@ -35,15 +35,14 @@ class HeadStart:
         if HeadStart._has_probed or not is_worth_it:
             return
         HeadStart._has_probed = True
-        # In training there is time for one job after the other, which leaves us a core.
-        self._threads = ThreadPoolExecutor(1 if compilation.training else 2)
+        self._threads = ThreadPoolExecutor(2)
+        # The longest job is first. Inductor meets any error again, when it looks for itself.
+        self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)
         for dtype in _attention_dtypes(compilation.module.graph):
             if compilation.target.has("native", dtype):
                 begin_building("attention", dtype, self._threads)
         if compilation.target.rates.native and compilation.target.has("native", torch.float32):
             begin_building("product", torch.float32, self._threads)
-        # Inductor meets any error again, when it looks for itself.
-        self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)
 
     def wait(self) -> None:
         """Or Inductor would repeat the work, and a fork would inherit its locks."""
