@@ -6,7 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.attention import cuda
+from eqsat_fx.rewrites.operators.native import has_native
+from eqsat_fx.rewrites.operators.onednn import has_faster_onednn
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import fresh
 from eqsat_fx.rewrites.terms.indexed import Indexed
@@ -90,6 +93,7 @@ class FusedAttention(Operator):
             keys = min(keys, rows * 3 // 4 + 1, rows // 2 + 256)
         count = batch * heads
         rate = _EFFICIENT if self.kernel == "efficient" and operands[0].dtype.itemsize == 2 else 1
+        rate /= _lag(operands[0])
         matmuls = (Matmul(count, rows, keys, width, rate),) * deep + (
             Matmul(count, rows, width, keys, rate),
         ) * wide
@@ -136,6 +140,18 @@ class FusedAttentionBackward(Operator):
         return self.forward.passes(operands, 2, 1) + Work(
             self.forward.passes(operands, 0, 1).matmuls
         )
+
+
+def _lag(q: Term) -> float:
+    """How much slower than its rivals the kernel multiplies, beyond what their prices show.
+
+    Before autograd every matmul is priced at torch's own rate. Where oneDNN is faster, ours and
+    those of unfused attention then run at its rate, and this kernel's do not.
+    """
+    known = setting.current()
+    if known.differentiable and has_faster_onednn(q) and has_native("attention", q):
+        return known.target.rates.onednn / known.target.rates.float32
+    return 1
 
 
 def _unit_stride(x: torch.Tensor) -> torch.Tensor:

@@ -46,6 +46,15 @@ def test_it_is_chosen_for(name):
     assert (rebuilt.operators["trained_attention"], rebuilt.operators["bmm"]) == (1, 0)
 
 
+@pytest.mark.parametrize("is_torch_slower", [False, True])
+def test_a_call_of_sdpa_trains_on_it_where_torch_multiplies_slower(is_torch_slower, request):
+    if is_torch_slower:
+        request.getfixturevalue("fast_matmuls")
+    rebuilt = Rebuilt()
+    assert not differences(lambda: (F.scaled_dot_product_attention, qkv()), rebuilt, True)
+    assert rebuilt.operators["trained_attention"] == is_torch_slower
+
+
 def test_it_reads_projections_where_a_merged_matmul_leaves_them():
     def function(x, *weights):
         q, k, v = (F.linear(x, w).unflatten(2, (2, -1)).transpose(1, 2) for w in weights)
