@@ -71,6 +71,8 @@ def _compiler(
         if compilation.training or run == compilation.joint_stage:
             head_start.begin(graph)
         run(graph)
+        if compilation.reached_joint_stage:
+            head_start.wait()
         if compilation.failed or compilation.timed_out:
             handover.keep_out_of_caches()
 
@@ -78,7 +80,6 @@ def _compiler(
         inductor.settings(mode, theirs),
         forward=partial(stage, compilation.forward_stage),
         joint=partial(stage, compilation.joint_stage),
-        last=head_start.wait,
         accurate=ours.numerics != "fast",
     )
 

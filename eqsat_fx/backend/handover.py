@@ -103,18 +103,9 @@ class Handover:
             raise self._cause
 
     def prepared(
-        self,
-        patches: Mapping[str, Any],
-        *,
-        forward: Run,
-        joint: Run,
-        last: Callable[[], None],
-        accurate: bool,
+        self, patches: Mapping[str, Any], *, forward: Run, joint: Run, accurate: bool
     ) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
-        """The compiler. Whatever it needs of torch before our passes run is looked up here.
-
-        `last` is called just before Inductor lowers a graph.
-        """
+        """The compiler. Whatever it needs of torch before our passes run is looked up here."""
         compile_fx = inductor.compiler()
         matching = patches.get("pattern_matcher", config.pattern_matcher)
 
@@ -142,7 +133,6 @@ class Handover:
                     unwrap_lone_results(graph)
                 spell_out_unit_sizes(graph)
                 add_up_as_computed(graph)
-            last()
 
         hooks: dict[str, tuple[type[Pass], Run]] = {
             "pre_grad_custom_pass": (Pass, forward),
