@@ -55,6 +55,19 @@ def test_a_call_of_sdpa_trains_on_it_where_torch_multiplies_slower(is_torch_slow
     assert rebuilt.operators["trained_attention"] == is_torch_slower
 
 
+@pytest.mark.parametrize("operand, value", [(0, -torch.inf), (1, torch.inf)])
+def test_an_infinite_score_spoils_no_more_gradients_than_in_sdpa(operand, value, fast_matmuls):
+    tensors, rebuilt = qkv(), Rebuilt()
+    tensors[operand].data[0, 0, 180, 3] = value
+    attend = F.scaled_dot_product_attention
+    eager, ours = (
+        torch.autograd.grad(f(*tensors).sum(), tensors) for f in (attend, rebuilt(attend))
+    )
+    assert rebuilt.operators["trained_attention"] == 1
+    for expected, found in zip(eager, ours):
+        torch.testing.assert_close(found[expected.isfinite()], expected[expected.isfinite()])
+
+
 def test_it_reads_projections_where_a_merged_matmul_leaves_them():
     def function(x, *weights):
         q, k, v = (F.linear(x, w).unflatten(2, (2, -1)).transpose(1, 2) for w in weights)

@@ -168,7 +168,8 @@ class Head {
       }
       auto add = [&](const Real* left, const Real* right, Size size, Real* to) {
         Result sum{to + (span.first - read.first) * size, size};
-        multiply({left + span.first, 1, line}, {right, size}, sum, span.size(), count, 0, size, true);
+        Left transposed{left + span.first, 1, line};
+        multiply(transposed, {right, size}, sum, span.size(), count, 0, size, true);
       };
       if (dv && span.size()) add(scores, incoming, width, dv);
       if (dk && span.size()) add(gradients, q, depth, dk);
@@ -402,7 +403,9 @@ class Head {
   void differentiate(Row row, Span own, Softmax found, Real* x, Real* gradient,
                      const Real* slopes) const {
     const Draws drawn = draws(row);
-    const Real factor = excess(found), inverse = 1 / found.sum;
+    // Beside an infinite score, torch's kernel leaves the finite ones a weight of 0.
+    const bool spares = c.dead_rows == AS_TORCH && found.peak == INF;
+    const Real factor = excess(found), inverse = spares ? 1 : 1 / found.sum;
     const bool drops = c.dropout;
     const Vec boosted = all(boost);
     Vec sums{};
@@ -427,7 +430,8 @@ class Head {
       if (dbias && is_dense) {
         store(dbias + keys.first + j, load(dbias + keys.first + j, n) + y, n);
       } else if (dbias) {
-        for (Size i = 0; i < std::min(n, LANES); i++) dbias[keys.place(j + i) * c.dbias.step] += y[i];
+        for (Size i = 0; i < std::min(n, LANES); i++)
+          dbias[keys.place(j + i) * c.dbias.step] += y[i];
       }
     }
   }
