@@ -62,7 +62,7 @@ INLINE Vec gelu(Vec x) {
 }
 
 // The comparisons are arranged so that a NaN goes through, as it does in eager.
-void take(const Step& step, const Result* values, Size rows) {
+void take(const Step& step, const Result* values, Size rows, Size columns) {
   Vec numbers[3][STRIP / LANES];
   Result from[3];
   for (int n = 0; n < 3; n++) {
@@ -73,7 +73,7 @@ void take(const Step& step, const Result* values, Size rows) {
   const Result to = values[step.block];
 #define EACH(value)                                                      \
   for (Size i = 0; i < rows; i++)                                        \
-    for (Size j = 0; j < STRIP; j += LANES) {                            \
+    for (Size j = 0; j < STRIP && j < columns; j += LANES) {             \
       Vec x = load(from[0].data + i * from[0].row + j);                  \
       [[maybe_unused]] Vec y = load(from[1].data + i * from[1].row + j); \
       [[maybe_unused]] Vec z = load(from[2].data + i * from[2].row + j); \

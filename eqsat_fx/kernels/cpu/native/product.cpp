@@ -356,19 +356,19 @@ class Task {
       }
   }
 
-  // The steps read and write a whole strip of an operand where it lies.
+  // The steps read and write an operand where it lies, if the strip is whole vectors of it.
   void finish(Span some, Span strip) const {
     const Operand *extras = c.operands(), *stores = extras + c.extras, *end = stores + c.stores;
     for (const Operand* x = extras; x < end; x++) {
       const bool is_extra = x < stores;
       if (!is_extra && x->block < c.products + c.extras) continue;
-      const bool is_whole = strip.size == STRIP && x->step == 1 && !x->is_bool;
+      const bool is_whole = strip.size % LANES == 0 && x->step == 1 && !x->is_bool;
       values[x->block] =
           is_whole ? Result{x->at(b, some.first, strip.first), x->row} : block(x->block);
       for (Size i = 0; is_extra && !is_whole && i < some.size; i++)
         read(*x, some.first + i, strip, block(x->block).data + i * STRIP);
     }
-    for (Size i = 0; i < c.steps; i++) take(c.epilogue[i], values, some.size);
+    for (Size i = 0; i < c.steps; i++) take(c.epilogue[i], values, some.size, strip.size);
     for (const Operand* x = stores; x < end; x++) {
       const Result from = values[x->block], to{x->at(b, some.first, strip.first), x->row};
       for (Size i = 0; from.data != to.data && i < some.size; i++)
