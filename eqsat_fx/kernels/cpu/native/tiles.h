@@ -39,6 +39,14 @@ struct Result {
   Size row;
 };
 
+// With 16 registers, GCC would read the vector from memory again for each row of a tile.
+INLINE Vec in_register(Vec x) {
+#if defined(__AVX__) && VECTOR_BYTES <= 32
+  asm("" : "+x"(x));
+#endif
+  return x;
+}
+
 template <int ROWS, int VECTORS>
 struct Tile {
   Vec sums[ROWS][VECTORS];
@@ -53,7 +61,7 @@ struct Tile {
   INLINE void add(Element left, const Real* right) {
     Vec across[VECTORS];
 #pragma GCC unroll 8
-    for (int n = 0; n < VECTORS; n++) across[n] = load(right + n * LANES);
+    for (int n = 0; n < VECTORS; n++) across[n] = in_register(load(right + n * LANES));
 #pragma GCC unroll 24
     for (int i = 0; i < ROWS * VECTORS; i++)
       sums[i / VECTORS][i % VECTORS] += all(left(i / VECTORS)) * across[i % VECTORS];
