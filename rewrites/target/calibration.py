@@ -1,6 +1,7 @@
 """Times a few kernels on a device, once for each processor and number of threads."""
 
 import math
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -40,7 +41,8 @@ def _stored(target: Target, device: torch.device, under: str) -> Rates:
     """The first rates that any process has stored, so that all choose alike."""
     timings = Timings(cache_folder())
     names = [x for x in asdict(target.rates) if x not in _NATIVE or "native" in target.kernels]
-    keys = {name: f"rate {name} of {target.name}, {under}" for name in names}
+    ours = zlib.crc32(build.source("product", torch.float32).encode())
+    keys = {name: f"rate {name} of {target.name}, {under}, matmul {ours}" for name in names}
     known = {name: rate for name, key in keys.items() if (rate := timings.get(key))}
     missing = keys.keys() - known.keys()
     if missing - set(_NATIVE) or (missing and not build.failure("product", torch.float32)):

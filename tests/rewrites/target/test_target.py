@@ -44,7 +44,7 @@ def test_calibration_runs_once_for_each_number_of_threads(real_rates, monkeypatc
     assert (local_target().threads, local_target().rates, len(runs)) == (3, tied, 1)
 
 
-def test_our_matmul_is_timed_once_it_builds(real_rates, monkeypatch):
+def test_our_matmul_is_timed_once_it_builds_and_again_when_it_changes(real_rates, monkeypatch):
     def rate_in_a_new_process(failure, calibrate):
         calibration._stored.cache_clear()
         monkeypatch.setattr(calibration.build, "failure", lambda *_: failure)
@@ -55,6 +55,9 @@ def test_our_matmul_is_timed_once_it_builds(real_rates, monkeypatch):
     assert rate_in_a_new_process("no compiler", None) == CPU.rates.float32
     timed = replace(CPU.rates, native=2e11, native_thin=2e11)
     assert rate_in_a_new_process(None, lambda *_: timed) == 2e11
+    assert rate_in_a_new_process(None, None) == 2e11
+    monkeypatch.setattr(calibration.build, "source", lambda *_: "that of a later release")
+    assert rate_in_a_new_process(None, lambda *_: replace(timed, native=3e11)) == 3e11
 
 
 def test_arithmetic_is_timed_on_one_thread_and_the_callers_count_stays(monkeypatch, request):
