@@ -30,6 +30,8 @@ _SLOWEST_STEP = 26
 HANDLING, _TIMED_DEPTH = 32, 768
 """Moving an element from its tile to the result, in additions. The timed rates hold that for sums
 of the second length, so only shorter ones are charged."""
+_STRIP = 64
+"""A tile's columns. A narrower tile takes as long to handle."""
 
 
 def has_native_matmul(product: Term, plan: Plan) -> bool:
@@ -73,7 +75,7 @@ class NativeMatmul(MatmulEpilogue):
         rate = _lead(size.m) * (1 + self.is_packed * _PACKING / max(size.m, THIN_ROWS))
         steps = [step.function for step in parse(self.epilogue).steps.values()]
         each: float = sum(min(steps_of(name), _SLOWEST_STEP) for name in steps)
-        each += HANDLING * max(1 - size.k / _TIMED_DEPTH, 0)
+        each += HANDLING * max(1 - size.k / _TIMED_DEPTH, 0) * max(_STRIP / max(size.n, 1), 1)
         return Work(
             (size._replace(n=-(-size.n // lanes) * lanes, rate=rate),) * self.products,
             operations=numel * each,

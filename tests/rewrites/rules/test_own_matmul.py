@@ -239,12 +239,15 @@ def test_the_weights_of_a_norm_are_no_mask_of_channels(trainable, without_native
     assert not rebuilt.operators["nonzero"]
 
 
-@pytest.mark.parametrize(("depth", "is_ours"), [(8, False), (768, True)])
-def test_a_small_lead_does_not_pay_for_short_sums(depth, is_ours, monkeypatch):
+@pytest.mark.parametrize(
+    ("depth", "width", "is_ours"),
+    [(8, 512, False), (768, 512, True), (384, 64, True), (384, 16, False)],
+)
+def test_a_small_lead_does_not_pay_for_short_sums(depth, width, is_ours, monkeypatch):
     rate = reference("cpu").rates.float32
     monkeypatch.setattr(native_matmul, "HANDLING", HANDLING)
     monkeypatch.setattr(calibration, "rates", rates_with(native=1.2 * rate, native_thin=rate))
-    rebuilt, args = Rebuilt(), (torch.randn(512, depth), torch.randn(depth, 512) / 32)
+    rebuilt, args = Rebuilt(), (torch.randn(2**18 // width, depth), torch.randn(depth, width) / 32)
     assert not differences(lambda: (lambda x, w: (x @ w).relu(), args), rebuilt, False)
     assert bool(rebuilt.operators["fused_matmul"]) == is_ours
 
