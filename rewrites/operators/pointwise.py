@@ -104,7 +104,7 @@ class Pointwise(Labelled):
         steps = steps_of(self.name) + _UNPACK * unpacks_mask(term)
         for i in transposed_reads(term):
             steps += _TRANSPOSE + _CACHE_MISS * is_gathered(term.operands[i])
-        steps += sum(slow_steps(x) for x in map(source, term.operands) if x.numel != term.numel)
+        steps += sum(slow_steps(source(x), term) for x in term.operands)
         work = Work(operations=hint(term.numel) * steps) + loop(term)
         return (
             work + Work(operations=2 * hint(term.numel)) + loop(term)
@@ -161,22 +161,27 @@ def tiled_steps(x: Term) -> int:
     return _TILED * any(map(transposed_reads, steps))
 
 
-def slow_steps(term: Term) -> int:
-    """The cost of the slow functions that Inductor redoes for each copy of a broadcast element."""
-    if term.device.type != "cpu" or hint(term.numel) < 64:
+def slow_steps(term: Term, reader: Term) -> int:
+    """The cost of the slow steps that Inductor redoes for each copy of a broadcast element."""
+    if term.numel == reader.numel or term.device.type != "cpu" or hint(term.numel) < 64:
         return 0
-    names = [x.op.name for x in inlined(term)]
-    is_stored = "exp" in names or "sigmoid" in names
-    return 0 if is_stored else sum(_SLOW[name] for name in names if _SLOW.get(name, 0) >= 20)
+    steps = inlined(term)
+    names = [x.op.name for x in steps]
+    if "exp" in names or "sigmoid" in names:  # Inductor stores these itself
+        return 0
+    unpacking = _UNPACK * any(unpacks_mask(x, reader) for x in steps)
+    return unpacking + sum(_SLOW[name] for name in names if _SLOW.get(name, 0) >= 20)
 
 
 def steps_of(name: str) -> int:
     return _SLOW.get(name.removesuffix("_tanh"), 1)
 
 
-def unpacks_mask(term: Term) -> bool:
-    """True for a large `where` on a CPU that must widen its mask, which is no test of floats."""
-    if term.op.name != "where" or term.device.type != "cpu" or hint(term.numel) < _LARGE:
+def unpacks_mask(term: Term, reader: Term | None = None) -> bool:
+    """True for a `where` that must widen its mask, which is no test of floats, in a large loop on
+    a CPU: its own, or that of a `reader`."""
+    is_large = hint((reader or term).numel) >= _LARGE
+    if term.op.name != "where" or term.device.type != "cpu" or not is_large:
         return False
     mask = source(term.operands[0])
     tests_floats = mask.op.fusible and any(x.dtype == torch.float32 for x in mask.operands)

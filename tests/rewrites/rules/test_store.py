@@ -34,3 +34,11 @@ def rules(fn, training):
 def test_only_the_costly_operand_is_stored(rule, training):
     costly, cheap = CASES[rule]
     assert rule in rules(costly, training) and rule not in rules(cheap, training)
+
+
+def test_an_additive_mask_is_stored_if_its_flags_would_be_widened_for_each_copy():
+    def adding(test):
+        return lambda x, y: x + torch.where(test(y), 0.0, -9.0)
+
+    assert "store_slow_operand" in rules(adding(lambda y: y.long().bool()), False)
+    assert "store_slow_operand" not in rules(adding(lambda y: y > 0), False)
