@@ -63,6 +63,7 @@ class _Axes:
         """Axes, and how far from an end they are read."""
         self.margins: list[tuple[Axis, Axis]] = []
         """Axes, each with one that is a little shorter."""
+        self.unpacked: dict[Value, Value] = {}
         self.edits = {id(call): self._link(call) for call in program.calls}
         for pair in zip(program.expected, program.found, strict=True):
             self._alike(pair)
@@ -127,7 +128,7 @@ class _Axes:
         """Ties the call's axes together, and gives the way to its arguments at other lengths."""
         self.dims |= {x: fresh(x.shape) for x in call.results}
         given = dict(zip(_parameters(call), call.args, strict=False)) | dict(call.kwargs)
-        inputs, out = call.inputs, self.dims[call.results[0]]
+        inputs, out = [self.unpacked.get(x, x) for x in call.inputs], self.dims[call.results[0]]
         if call.name == "reshape" and inputs:
             self._unify(self.dims[inputs[0]], out)
             pairs = list(zip(given["shape"], out, strict=True))
@@ -150,9 +151,16 @@ class _Axes:
                 self.fixed.append(count)
                 self._unify([axis], [count, part])
             return lambda length: {}
+        if call.name in ("packed_weight", "packed_filters"):
+            self._link_panels(inputs[0], call.results[0])
+            return lambda length: {}
+        is_packed = inputs != list(call.inputs)
         if call.name == "fused_convolution":
-            return self._link_window(call)
+            filters = self._link_window(call, inputs)
+            return lambda length: {"columns": length(filters)} if is_packed else {}
         by_size = self._alike([*inputs, *call.results])
+        if is_packed:
+            return lambda length: {"columns": length(out[-1])}
         if call.name in ("arange", "iota"):
             self.fixed += out * (self.cautious or call.results[0].numel == 0)
             start, step = given.get("start", 0), given.get("step", 1)
@@ -177,9 +185,19 @@ class _Axes:
             for name, shape in shapes.items()
         }
 
-    def _link_window(self, call: Call) -> Callable[[Length], dict[str, object]]:
-        """Pixels shrink only if the window keeps their number."""
-        (batch, channels, *sides), (depth, filters) = (self.dims[x] for x in call.inputs[:2])
+    def _link_panels(self, matrix: Value, packed: Value) -> None:
+        (depth, columns), (panels, own_depth, width) = self.dims[matrix], self.dims[packed]
+        self.unpacked[packed] = matrix
+        self._unify([depth], [own_depth])
+        if columns.size == panels.size * width.size:
+            self._unify([columns], [panels, width])
+        else:
+            self.fixed += [columns, panels]
+        self.fixed.append(width)
+
+    def _link_window(self, call: Call, inputs: Sequence[Value]) -> Axis:
+        """Gives the axis of filters. Pixels shrink only if the window keeps their number."""
+        (batch, channels, *sides), (depth, filters) = (self.dims[x] for x in inputs[:2])
         self.fixed.append(taps := Axis(math.prod(call.args[4][:2])))
         self._unify([depth], [channels, taps])
         pixels = self.dims[call.results[0]][1]
@@ -190,7 +208,7 @@ class _Axes:
         for x in (*call.inputs[2:], *call.results):
             for own, whole in zip(self.dims[x], (batch, pixels, filters), strict=True):
                 self._unify([own], [whole if own.size == whole.size else own])
-        return lambda length: {}
+        return filters
 
     def _link_pieces(
         self, call: Call, given: dict[str, Any]

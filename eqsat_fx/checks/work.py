@@ -27,7 +27,7 @@ def depth(call: Call, shape: Shapes = lambda x: x.shape) -> int:
     """How many products each element of the result sums."""
     x, w, *_ = factors(call)
     if call.name == "fused_convolution":
-        return shape(w)[0]
+        return shape(w)[-2]
     return math.prod(shape(w)[1:]) if call.name == "convolution" else shape(x)[-1]
 
 

@@ -75,6 +75,8 @@ class Contract(Labelled):
         _, (a, b), _, over = opened(term)
         batch, m, n, k = groups = plan(a.axes, b.axes, over)
         size = groups.matmul
+        if setting.current().freezing and on_pixels(term):
+            size = as_convolution(size, term)
         work = Work((size,), read=a.term.nbytes + b.term.nbytes, written=term.nbytes, calls=1)
         for x, other, shape in (
             (a, b, size._replace(n=size.k, k=size.n)),
@@ -84,6 +86,14 @@ class Contract(Labelled):
                 read = term.nbytes + other.term.nbytes
                 work += Work((shape,), read=read, written=x.term.nbytes, calls=1)
         return work + a.relayout([batch, m, k], (1, 2)) + b.relayout([batch, k, n], (1, 2))
+
+
+def as_convolution(size: Matmul, term: Term) -> Matmul:
+    """At the rate of oneDNN, on which torch convolves."""
+    target = setting.current().target.on(term.device)
+    if term.dtype != torch.float32 or not target.has("onednn", term.dtype):
+        return size
+    return size._replace(rate=target.rates.onednn / target.rates.float32)
 
 
 def on_pixels(product: Term) -> tuple[Indexed, Indexed, Plan, list[Axis]] | None:

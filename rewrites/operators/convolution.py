@@ -1,15 +1,14 @@
 """Convolutions and inference-mode batch norm. A 1x1 convolution is a contraction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import require
-from eqsat_fx.rewrites.operators.contraction import contract
-from eqsat_fx.rewrites.operators.onednn import has_faster_onednn, on_onednn
+from eqsat_fx.rewrites.operators.contraction import as_convolution, contract
 from eqsat_fx.rewrites.operators.pointwise import add, mul, pointwise, rounds_early
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axis, among, extent, fresh, without
@@ -63,7 +62,7 @@ class Convolve(Labelled):
         shape = Matmul(1, hint(term.numel) // filters, filters, hint(product(self.kernel)))
         once = Work((shape,), read=x.term.nbytes + w.term.nbytes, written=term.nbytes, calls=4)
         if setting.current().channels_last and term.device.type == "cpu":
-            once = on_onednn(once) if has_faster_onednn(term) else once
+            once = replace(once, matmuls=(as_convolution(shape, term),))
             is_packed = setting.current().freezing and w.term.facts.frozen
             once += Work(operations=0 if is_packed else _REORDERING * hint(w.term.numel))
         return sum([once] * (x.term.requires_grad + w.term.requires_grad), once)

@@ -1,12 +1,12 @@
 """A convolution as our C++ matmul on pixels. Like Inductor's own, it keeps channels last."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.conditions import require, worth
+from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.contraction import Plan, on_pixels
 from eqsat_fx.rewrites.operators.convolution import Convolve
 from eqsat_fx.rewrites.operators.native_matmul import NativeMatmul
@@ -14,10 +14,14 @@ from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axis, among, extent, leaves, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
 from eqsat_fx.rewrites.terms.sizes import Shape, hint
-from eqsat_fx.rewrites.terms.term import Term, Work
+from eqsat_fx.rewrites.terms.term import Matmul, Term, Work
 
 _ONE_BY_ONE = 1, 1, 1, 1, 0, 0, 1, 1
 _FEW_CHANNELS = 8
+_MOST_SQUARES = 56
+"""Winograd's method transforms the filters once for so many squares of pixels."""
+_SPREADING = 160
+"""One of its transforms, to or from 16 values, in additions."""
 
 
 class Unfolded(NamedTuple):
@@ -36,9 +40,6 @@ def is_on_images(product: Term) -> bool:
 
 
 def unfolded(product: Term) -> Unfolded:
-    is_line = isinstance(product.op, Convolve) and len(product.op.image) == 2
-    is_packed = setting.current().freezing and not is_line
-    worth(not is_packed, "Inductor packs the filters, and fuses what follows")
     found = _unfolded(product)
     is_static = all(type(n) is int for n in (*found.image, *found.window))
     require(is_static, "Inductor cannot order the strides of a view of such images")
@@ -68,6 +69,7 @@ def _unfolded(product: Term) -> Unfolded:
 class NativeConvolution(NativeMatmul):
     image: Shape = ()
     window: tuple[int, ...] = ()
+    winograd: bool = False
 
     @staticmethod
     def ordered(plan: Plan) -> list[Axis]:
@@ -78,8 +80,11 @@ class NativeConvolution(NativeMatmul):
         images = layout.reshaped(tensors[0], (extent(batch), *self.image))
         filters = layout.grouped(tensors[1], of_filters, [k, n])
         extras = [layout.grouped(x, axes, [batch, m, n]) for x, axes in zip(tensors[2:], of_extras)]
+        columns = filters.size(1) if self.is_packed else None
+        if self.is_packed:
+            filters = torch.ops.eqsat.packed_filters(filters, self.window[0] * self.window[1])
         results = torch.ops.eqsat.fused_convolution(
-            images, filters, extras, self.epilogue, self.window
+            images, filters, extras, self.epilogue, self.window, columns, self.winograd
         )
         return tuple(x.transpose(1, 2) for x in results)
 
@@ -88,6 +93,19 @@ class NativeConvolution(NativeMatmul):
         work = self.kernel_work(term, size._replace(batch=1, m=size.batch * size.m))
         if self.window == _ONE_BY_ONE:
             return work
+        work = self._by_winograd(work, size) if self.winograd else work
         each = 16 if hint(self.image[0]) < _FEW_CHANNELS else 4
         copied = hint(min(term.operands[0].numel, size.batch * size.m * size.k, key=hint))
         return replace(work, operations=work.operations + each * copied)
+
+    def _by_winograd(self, direct: Work, size: Matmul) -> Work:
+        sides = zip(map(hint, self.image[1:]), self.window[4:6], strict=True)
+        squares = size.batch * math.prod((n + 2 * padding - 1) // 2 for n, padding in sides)
+        channels, (own,) = hint(self.image[0]), direct.matmuls
+        parts = -(-squares // _MOST_SQUARES)
+        spread = squares * (channels + size.n) + parts * channels * size.n
+        return replace(
+            direct,
+            matmuls=(own._replace(m=squares, k=16 * channels),),
+            operations=direct.operations + _SPREADING * spread,
+        )

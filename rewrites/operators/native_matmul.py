@@ -23,11 +23,11 @@ LEAST_WORK = 1 << 17
 """Multiplications that may pay for a call."""
 _CALLS = 3
 """A call from Python, in those of a library kernel."""
-_PACKING = 6
+_PACKING = 8
 """Copying the weights into panels takes as long as multiplying so many rows."""
 _SLOWEST_STEP = 26
 """In additions. No function of ours takes much longer than a sigmoid."""
-HANDLING, _TIMED_DEPTH = 32, 768
+HANDLING, _TIMED_DEPTH = 10, 768
 """Moving an element from its tile to the result, in additions. The timed rates hold that for sums
 of the second length, so only shorter ones are charged."""
 _STRIP = 64
@@ -97,6 +97,7 @@ def native_matmul(
     dtypes = {x.dtype for x in operands} | {step.dtype for step in epilogue.steps.values()}
     require(dtypes <= {torch.float32, torch.bool}, "a step is in half precision")
     are_frozen = all(w.term.facts.frozen for w in operands[1 : 1 + products])
-    is_matrix = kind is NativeMatmul and not plan.batch and isinstance(extent(plan.n), int)
+    is_batched = kind is NativeMatmul and plan.batch  # a convolution's images share its filters
+    is_matrix = not is_batched and isinstance(extent(plan.n), int)
     kind = partial(kind, is_packed=setting.current().freezing and are_frozen and is_matrix)
     return matmul_epilogue(plan, operands, products, epilogue, storable, kind)[1]

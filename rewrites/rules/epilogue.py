@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
 import egglog
 import torch.nn.functional as F
 
+from eqsat_fx.kernels.cpu.native.product import suits_winograd
 from eqsat_fx.kernels.epilogues import Epilogue, parse
 from eqsat_fx.kernels.triton import autotune
 from eqsat_fx.rewrites import setting
@@ -133,6 +135,18 @@ def own_matmul(product: Term) -> Term:
     chain = Chain([product], {})
     where(has_native_matmul(product, chain.plan), "it cannot run here, or the product is small")
     return _on_cpu(chain, parse("-> p0"), [], ["p0"])["p0"].arranged(chain.values["p0"].axes)
+
+
+@family.rule(
+    match(kernel=NativeConvolution),
+    law="conv(x, w) = A' ((G w G') * (B' x B)) A, for a 3x3 filter and 2x2 pixels at a time",
+    example=Example(lambda x, w: F.conv2d(x, w, padding=1), (1, 64, 15, 16), (64, 64, 3, 3)),
+)
+def winograd(kernel: Term[NativeConvolution]) -> Term:
+    """The kernel looks at its operands, and sums term by term wherever this would lose accuracy."""
+    op = kernel.op
+    where(suits_winograd(op.window) and not op.winograd, "the window is another")
+    return Term(replace(op, winograd=True), kernel.operands)
 
 
 @family.rule(

@@ -16,10 +16,10 @@ from eqsat_fx.rewrites.target.stopwatch import Blank, Kernel, conditions, relati
 from eqsat_fx.timings import Timings, cache_folder
 
 aten = torch.ops.aten
-STEP, LEAD_STEP, FINE_STEP = 2, math.sqrt(2), 2 ** (1 / 8)
+STEP, LEAD_STEP, FINE_STEP = 2, math.sqrt(2), 2 ** (1 / 16)
 """Rates are rounded to the reference's times a power of the first, so that noise seldom moves one.
-oneDNN's lead over torch's matmul is rounded to a power of the second, and that of our own over the
-better of the two to a power of the third."""
+oneDNN's lead over torch's matmul is rounded to a power of the second. Its lag, and our own lead over
+the better of the two, are rounded to a power of the third."""
 PASSES = 2
 """The best counts. They lie apart in time, so a short burst of other work spoils only one."""
 _LONG_ENOUGH = 1e-3
@@ -63,7 +63,7 @@ def calibrate(target: Target, device: torch.device) -> Rates:
 
     has = {name.split()[0] for name in best}
     ahead = lead("onednn", ("torch",), _LINEAR_LAYERS) if "onednn" in has else 1
-    rounded["onednn"] = matmul * _rounded(ahead, 1, LEAD_STEP)
+    rounded["onednn"] = matmul * _rounded(ahead, 1, LEAD_STEP if ahead > 1 else FINE_STEP)
     if "native" in has:
         over = ("torch", "onednn") if rounded["onednn"] > matmul else ("torch",)
         for name, layers in zip(_NATIVE, (_LINEAR_LAYERS, (_THIN_LAYER,)), strict=True):

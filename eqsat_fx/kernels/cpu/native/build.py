@@ -15,7 +15,10 @@ from eqsat_fx.warning import KernelWarning
 REALS = {torch.float32: "float", torch.float64: "double"}
 _PARTS = {
     "attention": ("vectors.h", "random.h", "tiles.h", "matmul.h", "attention.cpp"),
-    "product": ("vectors.h", "tiles.h", "panels.h", "window.h", "epilogue.h", "product.cpp"),
+    "product": (
+        *("vectors.h", "tiles.h", "panels.h", "window.h", "epilogue.h", "call.h", "weights.h"),
+        *("thin.h", "direct.h", "winograd.h", "product.cpp"),
+    ),
     "dropout": ("vectors.h", "random.h", "dropout.cpp"),
 }
 

@@ -117,10 +117,11 @@ def _planned(
     shape: tuple[int, ...],
     depth: int,
     is_packed: bool = False,
+    winograd: bool = False,
 ) -> _Plan:
     """`factors` describe the window, the left operand and two right ones."""
     rows, columns = shape[-2:]
-    numbers = [*(1, *shape)[-3:], depth, is_packed, program.products, len(extras)]
+    numbers = [*(1, *shape)[-3:], depth, is_packed, winograd, program.products, len(extras)]
     numbers += len(program.stores), program.length, ctypes.addressof(program.steps), *factors
     for block, extra in enumerate(extras, program.products):
         numbers += _extra(extra, shape, block)
@@ -181,6 +182,10 @@ def _made(images: Sequence[int], window: Sequence[int]) -> list[int]:
     ]
 
 
+def suits_winograd(window: Sequence[int]) -> bool:
+    return (*window[:4], *window[6:]) == (3, 3, 1, 1, 1, 1)
+
+
 @lru_cache(maxsize=1024)
 def _convolved_shape(images: Sequence[int], window: Sequence[int], filters: int) -> tuple[int, ...]:
     _require(len(images) == 4 and len(window) == 8, "the convolution has no two dimensions")
@@ -191,10 +196,17 @@ def _convolved_shape(images: Sequence[int], window: Sequence[int], filters: int)
 
 
 @lru_cache(maxsize=1024)
-def _convolution_plan(operands: tuple[Layout, ...], epilogue: str, window: Sequence[int]) -> _Plan:
+def _convolution_plan(
+    operands: tuple[Layout, ...],
+    epilogue: str,
+    window: Sequence[int],
+    columns: int | None,
+    winograd: bool,
+) -> _Plan:
     """The kernel takes the pixels of all images as one matrix."""
     images, filters, _, *extras = operands
     _described(images, images[0])
+    _require(not winograd or suits_winograd(window), "Winograd's method does not fit the window")
     (batch, channels, *sizes), (apart, step, *steps) = images[:2]
     made, taps = _made(images[0], window), window[0] * window[1]
     is_matrix = window[:6] == (1, 1, 1, 1, 0, 0) and sizes[1] == 1
@@ -203,30 +215,41 @@ def _convolution_plan(operands: tuple[Layout, ...], epilogue: str, window: Seque
     else:
         sides = [n for i in (0, 1) for n in (sizes[i], steps[i], *window[i::2], made[i])]
         left = [channels, *sides, 0, 0, apart, step]
-    width = filters[0][-1]
-    right = _described(filters, (channels * taps, width))
+    width, is_packed = filters[0][-1] if columns is None else columns, columns is not None
+    right = _weight(filters, (channels * taps, width), is_packed)
     program, whole = _program(epilogue, 1, len(extras)), (1, batch * math.prod(made), width)
-    plan = _planned((*left, *right, *right), extras, program, whole, channels * taps)
+    plan = _planned(
+        (*left, *right, *right), extras, program, whole, channels * taps, is_packed, winograd
+    )
     return plan._replace(shape=(batch, math.prod(made), width))
 
 
 def _convolution(
-    images: Tensor, filters: Tensor, extras: Sequence[Tensor], epilogue: str, window: Sequence[int]
+    images: Tensor,
+    filters: Tensor,
+    extras: Sequence[Tensor],
+    epilogue: str,
+    window: Sequence[int],
+    columns: int | None = None,
+    winograd: bool = False,
 ) -> list[Tensor]:
     """The results are (images, pixels, filters), to which the extras broadcast.
 
     `filters` has a column for each. `window` is their size, the stride, the padding and the
-    dilation, as four pairs.
+    dilation, as four pairs. With `columns`, they come from `eqsat::packed_filters`.
     """
-    window, width = tuple(window), filters.size(-1)
+    window, width = tuple(window), filters.size(-1) if columns is None else columns
     shape = _convolved_shape(images.shape, window, width)
     whole = shape[0] * shape[1], width
     if shape[0] != 1:
         extras = [x.expand(shape).reshape(whole) for x in extras]
     operands = images, filters, filters, *extras
-    plan = _convolution_plan(_layouts(operands), epilogue, window)
+    plan = _convolution_plan(_layouts(operands), epilogue, window, columns, winograd)
     with suppress(_Spoiled):
         return _launch(plan, operands)
+    if columns is not None:
+        order = _filter_order(images.size(1), window[0] * window[1])
+        filters = filters.transpose(0, 1).flatten(1)[order, :columns]
     weight = filters.T.reshape(-1, images.size(1), *window[:2])
     product = torch.conv2d(images, weight, None, window[2:4], window[4:6], window[6:])
     extras = [product.permute(0, 2, 3, 1).reshape(whole), *extras]
@@ -236,9 +259,16 @@ def _convolution(
 
 
 def _convolved(
-    images: Tensor, filters: Tensor, _: object, epilogue: str, window: Sequence[int]
+    images: Tensor,
+    filters: Tensor,
+    _: object,
+    epilogue: str,
+    window: Sequence[int],
+    columns: int | None = None,
+    winograd: bool = False,
 ) -> list[Tensor]:
-    shape = images.size(0), math.prod(_made(images.shape, window)), filters.size(1)
+    width = filters.size(1) if columns is None else columns
+    shape = images.size(0), math.prod(_made(images.shape, window)), width
     return [images.new_empty(shape) for _ in parse(epilogue).stores]
 
 
@@ -249,7 +279,7 @@ def _results(
     return [x.new_empty(*x.shape[:-1], width) for _ in parse(epilogue).stores]
 
 
-def _blank_weight(weight: Tensor) -> Tensor:
+def _blank_weight(weight: Tensor, *_: object) -> Tensor:
     depth, columns = weight.shape
     return weight.new_empty((columns + panel_width() - 1) // panel_width(), depth, panel_width())
 
@@ -262,10 +292,23 @@ def _packed_weight(weight: Tensor) -> Tensor:
     return packed.copy_(padded.reshape(depth, panels, width).transpose(0, 1))
 
 
+def _filter_order(channels: int, taps: int) -> Tensor:
+    order = torch.empty(channels * taps, dtype=torch.int64, device=_CPU)
+    arguments = map(ctypes.c_int64, (channels, taps, order.data_ptr()))
+    library("product", torch.float32).filter_order(*arguments)
+    return order
+
+
+def _packed_filters(filters: Tensor, taps: int) -> Tensor:
+    _require(taps > 0 and len(filters) % taps == 0, "the filters have another number of taps")
+    return _packed_weight(filters[_filter_order(len(filters) // taps, taps).argsort()])
+
+
 for _name, _kernel, _fake in (
     ("eqsat::fused_matmul", _matmul, _results),
     ("eqsat::fused_convolution", _convolution, _convolved),
     ("eqsat::packed_weight", _packed_weight, _blank_weight),
+    ("eqsat::packed_filters", _packed_filters, _blank_weight),
 ):
     _schema = torch.library.infer_schema(_kernel, mutates_args=())
     torch.library.define(_name, _schema, tags=[torch.Tag.flexible_layout])

@@ -9,6 +9,7 @@ constexpr int TILE_VECTORS = 2;  // of 16
 #endif
 constexpr int TILE_ROWS = 6;
 constexpr Size PANEL = TILE_VECTORS * LANES;
+constexpr Size RUN = 256;  // So many terms are added in a row, which bounds the rounding error.
 
 // Memory that is kept between calls, and begins a line of the cache.
 struct Buffer {
