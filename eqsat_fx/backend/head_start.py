@@ -53,4 +53,4 @@ class HeadStart:
 def _attention_dtypes(graph: fx.Graph) -> set[torch.dtype]:
     """A guess. If it is wrong, the kernel is built later, or for nothing."""
     signs = (x for x in graph.nodes if getattr(x.target, "__name__", x.target) in _OF_ATTENTION)
-    return {x.dtype for x in tensors_in([value_of(x) for x in signs])} & REALS.keys()
+    return {x.dtype for x in tensors_in([value_of(x) for x in signs])} & set(REALS)

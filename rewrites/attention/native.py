@@ -174,7 +174,7 @@ class Packed:
 def serves(parts: Parts) -> bool:
     dtype, step = parts.q.dtype, torch.finfo(parts.q.dtype).eps
     rounds_alike = parts.recipe.resolution <= step and parts.bias.dtype.itemsize <= dtype.itemsize
-    is_apt = rounds_alike and not cuda.serves(parts.q.term.device)
+    is_apt = dtype.itemsize >= 4 and rounds_alike and not cuda.serves(parts.q.term.device)
     return is_apt and has_native("attention", parts.q.term)
 
 

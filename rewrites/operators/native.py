@@ -2,7 +2,7 @@
 
 import torch
 
-from eqsat_fx.kernels.cpu.native.build import REALS, builds
+from eqsat_fx.kernels.cpu.native.build import TYPES, builds
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.terms.term import Term
 
@@ -11,5 +11,5 @@ def has_native(kernel: str, operand: Term, dtype: torch.dtype | None = None) -> 
     """Only under Inductor, which needs a compiler too. The first call builds the kernel."""
     known, dtype = setting.current(), dtype or operand.dtype
     is_here = known.for_inductor and not known.portable and operand.device.type == "cpu"
-    is_offered = dtype in REALS and known.target.on(operand.device).has("native", dtype)
+    is_offered = dtype in TYPES and known.target.on(operand.device).has("native", dtype)
     return is_here and is_offered and builds(kernel, dtype)

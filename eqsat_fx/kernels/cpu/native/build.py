@@ -12,7 +12,14 @@ import torch
 from eqsat_fx import internals
 from eqsat_fx.warning import KernelWarning
 
-REALS = {torch.float32: "float", torch.float64: "double"}
+TYPES = {
+    torch.float32: ("float", "float"),
+    torch.float64: ("double", "double"),
+    torch.bfloat16: ("float", "Narrow<BFloat16>"),
+    torch.float16: ("float", "Narrow<Float16>"),
+}
+"""What a kernel computes in, and what its tensors hold."""
+REALS = (torch.float32, torch.float64)
 _PARTS = {
     "attention": ("vectors.h", "random.h", "tiles.h", "matmul.h", "attention.cpp"),
     "product": ("vectors.h", "tiles.h", "panels.h", "window.h", "epilogue.h", "product.cpp"),
@@ -22,7 +29,8 @@ _PARTS = {
 
 def source(name: str, dtype: torch.dtype) -> str:
     texts = (files(__package__).joinpath(part).read_text("utf-8") for part in _PARTS[name])
-    return "\n".join([f"#define REAL {REALS[dtype]}", *texts])
+    real, stored = TYPES[dtype]
+    return "\n".join([f"#define REAL {real}", f"#define STORED {stored}", *texts])
 
 
 @cache

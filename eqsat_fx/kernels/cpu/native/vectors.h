@@ -1,4 +1,5 @@
 // Vectors of the type REAL, as wide as the processor's. GCC and Clang pick the instructions.
+// Tensors hold the type STORED, which may be narrower.
 
 #include <algorithm>
 #include <cmath>
@@ -86,6 +87,83 @@ INLINE Flags widened(Bytes booleans) {
 
 INLINE Bytes narrowed(Flags flags) {
   return __builtin_convertvector(__builtin_convertvector(flags & 1, Shorts), Bytes);
+}
+
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+
+template <class To, class From>
+INLINE To as(From bits) {
+  return load<To>(&bits);
+}
+
+// The formats of 16 bits, which lie in the low half of a word. W and F are a word and a float, or
+// vectors of them. Narrowing rounds to the nearest, a tie to even, and keeps a NaN.
+struct BFloat16 {
+  template <class F, class W>
+  static INLINE F wide(W bits) {
+    return as<F>(bits << 16);
+  }
+
+  template <class W, class F>
+  static INLINE W narrow(F x) {
+    W bits = as<W>(x);
+    return x != x ? W{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+// A subnormal's bits count steps of 2**-24, as do the low bits of a float32 just above 0.5.
+struct Float16 {
+  template <class F, class W>
+  static INLINE F wide(W bits) {
+    W size = bits & 0x7fff, normal = (size << 13) + (112 << 23);
+    normal = size < 0x7c00 ? normal : normal + (112 << 23);
+    W small = as<W>(as<F>(size | 0x3f000000) - 0.5f);
+    return as<F>((size < 0x400 ? small : normal) | (bits ^ size) << 16);
+  }
+
+  template <class W, class F>
+  static INLINE W narrow(F x) {
+    W size = as<W>(x) & 0x7fffffff, sign = (as<W>(x) ^ size) >> 16;
+    W bits = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    bits = size < 113 << 23 ? as<W>(as<F>(size) + 0.5f) - 0x3f000000 : bits;
+    return (x != x ? W{} + 0x7e00 : size >= 143 << 23 ? W{} + 0x7c00 : bits) | sign;
+  }
+};
+
+// Reads as a float, and rounds a float that it is given. `load` and `store` do so to vectors.
+template <class Format>
+struct Narrow {
+  uint16_t bits;
+
+  Narrow() = default;
+  INLINE Narrow(float x) : bits(Format::template narrow<uint32_t>(x)) {}
+  INLINE operator float() const { return Format::template wide<float>(uint32_t(bits)); }
+};
+
+using Stored = STORED;
+constexpr bool NARROW = sizeof(Stored) < sizeof(Real);
+
+template <class Format>
+INLINE Floats widened(Halves bits) {
+  Words words;
+#if defined(__AVX2__) && (VECTOR_BYTES == 32 || VECTOR_BYTES == 64 && defined(__AVX512F__))
+  asm("vpmovzxwd %1, %0" : "=v"(words) : "vm"(bits));  // GCC takes four instructions
+#else
+  words = __builtin_convertvector(bits, Words);
+#endif
+  return Format::template wide<Floats>(words);
+}
+
+template <class Format>
+INLINE Floats load(const Narrow<Format>* from, Size n = LANES) {
+  return widened<Format>(load<Halves>(reinterpret_cast<const uint16_t*>(from), n));
+}
+
+template <class Format>
+INLINE void store(Narrow<Format>* to, Floats x, Size n = LANES) {
+  Halves bits = __builtin_convertvector(Format::template narrow<Words>(x), Halves);
+  store(reinterpret_cast<uint16_t*>(to), bits, n);
 }
 
 // A NaN in `x` is passed over.
