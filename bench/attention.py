@@ -22,9 +22,12 @@ CASES = {
 }
 
 
-def measured(batch, heads, rows, keys, width, causal, rounds):
+def measured(batch, heads, rows, keys, width, causal, dtype, rounds):
     lengths = rows, keys, keys, rows
-    *operands, incoming = (torch.randn(batch, n, heads, width).transpose(1, 2) for n in lengths)
+    *operands, incoming = (
+        torch.randn(batch, n, heads, width, dtype=dtype).transpose(1, 2) for n in lengths
+    )
+    tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
     absent, seed = [None] * 4, torch.rand(3)
 
     def ours(dropout, training):
@@ -45,7 +48,8 @@ def measured(batch, heads, rows, keys, width, causal, rounds):
             x.requires_grad_(training := mode != "inference")
         calls = {f.__name__: partial(step, f, dropout, training) for f in (ours, theirs)}
         if not dropout:
-            torch.testing.assert_close(calls["ours"](), calls["theirs"](), atol=1e-4, rtol=1e-4)
+            results = (call() for call in calls.values())
+            torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
         samples = interleave(calls, rounds)
         found[mode] = f"{speedup(samples['ours'], samples['theirs'])['median']:.2f}"
     return found
@@ -55,9 +59,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     args = parser.parse_args()
     use_threads(args.threads)
-    print(markdown([{"case": name, **measured(*x, args.rounds)} for name, x in CASES.items()]))
+    given = getattr(torch, args.dtype), args.rounds
+    print(markdown([{"case": name, **measured(*x, *given)} for name, x in CASES.items()]))
 
 
 if __name__ == "__main__":

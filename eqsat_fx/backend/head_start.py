@@ -14,7 +14,7 @@ from torch import fx
 from eqsat_fx.backend.compilation import Compilation
 from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
-from eqsat_fx.kernels.cpu.native.build import REALS, begin_building
+from eqsat_fx.kernels.cpu.native.build import TYPES, begin_building
 
 LEAST_NODES = 100
 """A smaller graph is soon optimized, and may need no C++ kernel at all."""
@@ -53,4 +53,4 @@ class HeadStart:
 def _attention_dtypes(graph: fx.Graph) -> set[torch.dtype]:
     """A guess. If it is wrong, the kernel is built later, or for nothing."""
     signs = (x for x in graph.nodes if getattr(x.target, "__name__", x.target) in _OF_ATTENTION)
-    return {x.dtype for x in tensors_in([value_of(x) for x in signs])} & set(REALS)
+    return {x.dtype for x in tensors_in([value_of(x) for x in signs])} & TYPES.keys()

@@ -1,6 +1,6 @@
 """Random calls of the C++ attention, against plain PyTorch in float64.
 
-`python -m tests.kernels.native_cases LIBRARY` tries a library that was built with other flags.
+`python -m tests.kernels.native_cases LIBRARY DTYPE` tries a library that was built with other flags.
 """
 
 import ctypes
@@ -66,16 +66,19 @@ class Case:
         given = [x for x in (self.q, self.k, self.v, self.bias) if x is not None]
         leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in given]
         out = function(*leaves)
-        incoming = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
+        incoming = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
+        incoming = incoming.to(self.q.dtype).to(out)
         return out, *torch.autograd.grad(out, leaves, incoming)
 
     def check(self):
-        tolerance = 3e-5 if self.q.dtype == torch.float32 else 1e-11
+        """Half precision has the error of float32, and one rounding."""
+        tolerance = 1e-11 if self.q.dtype == torch.float64 else 3e-5
         got, want = self.results(self.ours), self.results(self.reference, torch.float64)
         for name, ours, exact in zip(("result", "dq", "dk", "dv", "dbias"), got, want):
             reach = exact.abs().max().item() if exact.numel() else 0
             atol = tolerance * max(reach, 1)
-            torch.testing.assert_close(ours.double(), exact, atol=atol, rtol=0, msg=name)
+            rtol = torch.finfo(ours.dtype).eps / 2 * (ours.itemsize == 2)
+            torch.testing.assert_close(ours.double(), exact, atol=atol, rtol=rtol, msg=name)
 
 
 def packed(x, live):
@@ -116,6 +119,8 @@ def drawn(seed, dtype):
         offsets = torch.arange(bias.size(3)) - torch.arange(bias.size(2))[:, None]
         hidden = rng.choice([bias > 9, bias > 0.5, (offsets - rng.choice([0, 40])).abs() > 20])
         case.bias = bias.masked_fill(hidden, -math.inf)
+        if dtype.itemsize == 2 and rng.random() < 0.4:
+            case.bias = case.bias.float() * 1.1
     case.keep = mask() < 1 if rng.random() < 0.4 else None
     case.queries, case.keys = live(rows), live(keys)
     return case
@@ -124,4 +129,4 @@ def drawn(seed, dtype):
 if __name__ == "__main__":
     with mock.patch.object(attention, "library", lambda *_: ctypes.CDLL(sys.argv[1])):
         for seed in range(150):
-            drawn(seed, torch.float32).check()
+            drawn(seed, getattr(torch, sys.argv[2])).check()

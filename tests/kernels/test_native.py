@@ -27,27 +27,37 @@ def plain(*shape, **fields):
     return Case(*torch.randn(3, *shape), **fields)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", build.TYPES, ids=str)
 def test_attention_equals_float64_on_odd_sizes_strides_and_masks(dtype):
-    for seed in range(300):
+    first = 150 * list(build.TYPES).index(dtype)
+    for seed in range(first, first + 150):
         drawn(seed, dtype).check()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the sanitizer is preloaded as on Linux")
-@pytest.mark.parametrize("vector_bytes", [16, 64])
-@pytest.mark.parametrize(("name", "cases"), [("attention", "native"), ("product", "product")])
-def test_other_vector_widths_are_right_and_stay_in_bounds(name, cases, vector_bytes, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "cases", "dtype", "vector_bytes"),
+    [
+        ("attention", "native", "bfloat16", 16),
+        ("attention", "native", "float32", 64),
+        ("product", "product", "float32", 16),
+        ("product", "product", "float32", 64),
+    ],
+)
+def test_other_vector_widths_are_right_and_stay_in_bounds(
+    name, cases, dtype, vector_bytes, tmp_path
+):
     library = tmp_path / "kernel.so"
     flags = "-std=c++17", "-shared", "-fPIC", "-w", "-fsanitize=address", "-xc++", "-"
     command = "g++", f"-DVECTOR_BYTES={vector_bytes}", "-o", library, *flags
-    subprocess.run(command, input=build.source(name, torch.float32), text=True, check=True)
+    subprocess.run(command, input=build.source(name, getattr(torch, dtype)), text=True, check=True)
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={runtime}.so"], text=True).strip()
         for runtime in ("libasan", "libstdc++")
     )
     sanitized = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     run = subprocess.run(
-        [sys.executable, "-m", f"tests.kernels.{cases}_cases", library],
+        [sys.executable, "-m", f"tests.kernels.{cases}_cases", library, dtype],
         cwd=Path(__file__).parents[2],
         env=os.environ | sanitized,
         capture_output=True,
@@ -89,6 +99,28 @@ def test_a_wholly_masked_row_is_as_the_program_has_it(low):
             torch.testing.assert_close(ours, eager, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("mask", [-6e4, 6e4, -65504])
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_large_bias_absorbs_scores_in_the_dtype_that_adds_it(dtype, mask, wide):
+    q, k, v = torch.randint(-2, 3, (3, 1, 2, 21, 4)).to(dtype)
+    bias = torch.zeros(1, 1, 21, 21, dtype=torch.float32 if wide else dtype)
+    bias[:, :, 2], bias[:, :, 5, 3:] = mask, mask
+    case = Case(q, k, v, bias, dead_rows="nan", scale=0.5)
+
+    def program(q, k, v, bias):
+        return (q @ k.mT * 0.5 + bias).softmax(-1).to(dtype) @ v
+
+    for ours, eager in zip(case.results(case.ours), case.results(program), strict=True):
+        assert (ours - eager).norm() <= 2 * torch.finfo(dtype).eps * eager.norm()
+
+
+def test_float16_stays_finite_where_every_masked_score_would_overflow():
+    q, k = torch.full((2, 1, 1, 9, 4), 4.0).half()
+    case = Case(q, -k, k)
+    assert case.ours(q, -k, k, torch.full((9,), -65504.0).half()).equal(k)
+
+
 def test_a_nan_score_spoils_its_row_alone():
     case = plain(1, 1, 20, 4)
     case.q[0, 0, 3, 1] = math.nan
@@ -122,7 +154,7 @@ WRONG = {
     "do not divide": {"k": torch.zeros(1, 3, 5, 4), "v": torch.zeros(1, 3, 5, 4)},
     "do not count": {"keys": torch.ones(1, 9, dtype=torch.bool)},
     "needs a seed": {"dropout": 0.1},
-    "float32 and float64": dict.fromkeys("qkv", torch.zeros(1, 2, 5, 4, dtype=torch.float16)),
+    "takes floats": dict.fromkeys("qkv", torch.zeros(1, 2, 5, 4, dtype=torch.int32)),
 }
 
 

@@ -2,6 +2,7 @@
 //
 // A block holds whole rows of scores. So the softmax and its backward are as accurate as eager's:
 // nothing is rescaled on the way, and nothing is saved but the operands.
+// Narrow operands are widened as they are read, and each result is rounded once.
 
 namespace {
 
@@ -22,9 +23,11 @@ struct Tensor {
 
 // As attention.py lays it out.
 struct Call {
-  Tensor<const Real> q, k, v, bias;
+  Tensor<const Stored> q, k, v, narrow_bias;
+  Tensor<const Real> bias;  // absent if there is a narrow one
   Tensor<const int8_t> keep, live_queries, live_keys;
-  Tensor<Real> out, dq, dk, dv, dbias;  // in the backward, `out` is the incoming gradient
+  Tensor<Stored> out, dq, dk, dv;  // in the backward, `out` is the incoming gradient
+  Tensor<Real> dbias;
   const float* drawn;
   Size batch, heads, key_heads, rows, keys, given_rows, given_keys, depth, width;
   Size causal, dead_rows, threads;
@@ -89,6 +92,12 @@ struct Scratch {
 
 thread_local Scratch SCRATCH;
 
+// Keys or values, ready to multiply. If `narrow` has data, they are read from there instead.
+struct Operand {
+  Right wide;
+  Lying narrow{};
+};
+
 // One row of queries.
 struct Row {
   Size head, index, place;
@@ -112,7 +121,7 @@ class Head {
   // Its share of the blocks, if they are dealt out to `parts`.
   void forward(Size part, Size parts) {
     Span read = find_spans(part, parts);
-    Right k = across(c.k, c.depth, read, s.keys_across), v = plain(c.v, c.width, read, s.values);
+    Operand k = across(c.k, c.depth, read, s.keys_across), v = plain(c.v, c.width, read, s.values);
     Size most = std::min(rows, BLOCK);
     Real *q = s.queries.of(most * depth), *scores = s.scores.of(most * line);
     Real *results = s.results.of(most * width), factors[BLOCK];
@@ -143,9 +152,9 @@ class Head {
   void backward() {
     Span read = find_spans(0, 1);
     bool needs_scores = c.dq.data || c.dk.data || c.dbias.data;
-    Right k = across(c.k, c.depth, read, s.keys_across);
-    Right v = across(c.v, c.width, needs_scores ? read : Span{}, s.values_across);
-    Right along = thin || !c.dq.data ? k : plain(c.k, c.depth, read, s.keys);
+    Operand k = across(c.k, c.depth, read, s.keys_across);
+    Operand v = across(c.v, c.width, needs_scores ? read : Span{}, s.values_across);
+    Operand along = thin || !c.dq.data ? k : plain(c.k, c.depth, read, s.keys);
     Real *dk = sums(c.dk, depth, read, s.dk), *dv = sums(c.dv, width, read, s.dv);
     Size most = std::min(rows, BLOCK);
     Real *q = s.queries.of(most * depth), *incoming = s.incoming.of(most * width);
@@ -214,7 +223,19 @@ class Head {
   }
 
   const Real* bias(Row row, Size stop) const {
-    return mask(c.bias, row, stop, [&] { return s.bias.of(keys.count); });
+    const auto& x = c.narrow_bias;
+    if (!NARROW || !x.data) return mask(c.bias, row, stop, [&] { return s.bias.of(keys.count); });
+    const Stored* from = x.at(b, row.head, row.place);
+    Real* to = s.bias.of(line);
+    if (!keys.places) copy_padded(to, from + keys.first * x.step, 0, x.step, stop);
+    for (Size j = 0; keys.places && j < stop; j++) to[j] = from[keys.places[j] * x.step];
+    return to;
+  }
+
+  // Rows that share their bias have the same.
+  const void* bias_address(Row row) const {
+    if (c.narrow_bias.data) return c.narrow_bias.at(b, row.head, row.place);
+    return c.bias.data ? c.bias.at(b, row.head, row.place) : nullptr;
   }
 
   const int8_t* keep(Row row, Size stop) const {
@@ -242,12 +263,12 @@ class Head {
   Span find_spans(Size part, Size parts) {
     s.spans.resize(rows);
     Span read, last;
-    std::pair<const Real*, Size> known{nullptr, -1};
+    std::pair<const void*, Size> known{nullptr, -1};
     for (Size start = part * BLOCK; start < rows; start += parts * BLOCK)
       for (Size r = start; r < std::min(start + BLOCK, rows); r++) {
         Row own = row(r);
         Size stop = c.causal ? keys.up_to(own.place) : keys.count;
-        decltype(known) asked{c.bias.data ? c.bias.at(b, own.head, own.place) : nullptr, stop};
+        decltype(known) asked{bias_address(own), stop};
         if (asked != known) last = shown(own, stop), known = asked;
         read = read.joined(s.spans[r] = last);
       }
@@ -261,22 +282,25 @@ class Head {
   }
 
   // Keys or values, in rows of whole vectors.
-  Right plain(const Tensor<const Real>& x, Size size, Span read, Buffer& buffer) const {
-    const Real* from = x.at(keys.item, head, keys.start);
+  Operand plain(const Tensor<const Stored>& x, Size size, Span read, Buffer& buffer) const {
+    const Stored* from = x.at(keys.item, head, keys.start);
     Size padded = round_up(size, LANES);
-    if (x.step == 1 && size == padded && (thin || x.row == size)) return {from, x.row};
+    if (x.step == 1 && size == padded) {
+      if (NARROW && thin) return {{}, {from, x.row, 1}};
+      if (!NARROW && (thin || x.row == size)) return {{(const Real*)from, x.row}};
+    }
     Real* to = buffer.of(read.stop * padded);
     for (Size j = read.first; j < read.stop; j++)
       copy_padded(to + j * padded, from + j * x.row, x.row, x.step, size);
-    return {to, padded};
+    return {{to, padded}};
   }
 
   // The same as `against` takes them.
-  Right across(const Tensor<const Real>& x, Size size, Span read, Buffer& buffer) const {
+  Operand across(const Tensor<const Stored>& x, Size size, Span read, Buffer& buffer) const {
     if (thin) return plain(x, size, read, buffer);
-    Left from{x.at(keys.item, head, keys.start), x.row, x.step};
+    Lying from{x.at(keys.item, head, keys.start), x.row, x.step};
     Real* to = buffer.of(round_up(read.stop, PANEL) * size);
-    return transposed(from, size, read.first, read.stop, to);
+    return {transposed(from, size, read.first, read.stop, to)};
   }
 
   template <class T>
@@ -286,17 +310,26 @@ class Head {
   }
 
   // Each of some rows times each key.
-  void against(const Real* x, Size size, Right y, Size count, Span span, Real* to) const {
+  void against(const Real* x, Size size, Operand y, Size count, Span span, Real* to) const {
     Left left{x, round_up(size, LANES), 1};
-    if (thin) return dots(left, y, {to, line}, count, size, span.first, span.stop);
-    multiply(left, y, {to, line}, count, size, span.first, span.stop, false);
+    auto lying = [&](auto* data, Size row) {
+      dots(left, data, row, {to, line}, count, size, span.first, span.stop);
+    };
+    if (NARROW && y.narrow.data) lying(y.narrow.data, y.narrow.row);
+    else if (thin) lying(y.wide.data, y.wide.step);
+    else multiply(left, y.wide, {to, line}, count, size, span.first, span.stop, false);
   }
 
   // For each of some rows, its weighted sum over the keys.
-  void over(const Real* x, Right y, Size size, Size count, Span span, Real* to) const {
-    y.data += span.first * y.step;
+  void over(const Real* x, Operand y, Size size, Size count, Span span, Real* to) const {
+    Left left{x + span.first, line, 1};
     Result result{to, round_up(size, LANES)};
-    multiply({x + span.first, line, 1}, y, result, count, span.size(), 0, size, false);
+    if (NARROW && y.narrow.data) {
+      y.narrow.data += span.first * y.narrow.row;
+      return weighted(left, y.narrow, result, count, span.size(), size);
+    }
+    y.wide.data += span.first * y.wide.step;
+    multiply(left, y.wide, result, count, span.size(), 0, size, false);
   }
 
   static void clear_around(Span own, Span span, Real* x) {
@@ -305,22 +338,22 @@ class Head {
     std::fill(x + own.stop, x + span.stop, Real(0));
   }
 
-  static void write(Real* to, const Real* from, Size size, Real factor) {
+  static void write(Stored* to, const Real* from, Size size, Real factor) {
     for (Size i = 0; i < size; i += LANES) store(to + i, load(from + i) * factor, size - i);
   }
 
-  Real* sums(const Tensor<Real>& x, Size size, Span read, Buffer& buffer) const {
+  Real* sums(const Tensor<Stored>& x, Size size, Span read, Buffer& buffer) const {
     if (!x.data) return nullptr;
     Real* to = buffer.of(read.size() * size);
     std::fill_n(to, read.size() * size, Real(0));
     return to;
   }
 
-  void write_sums(const Tensor<Real>& x, Size size, Span read, const Real* from) const {
+  void write_sums(const Tensor<Stored>& x, Size size, Span read, const Real* from) const {
     for (Size j = 0; j < keys.count; j++) {
-      Real* to = x.at(keys.item, head, keys.start + j);
+      Stored* to = x.at(keys.item, head, keys.start + j);
       prefetch<true>(to, AHEAD * x.row, size);
-      if (j < read.first || j >= read.stop) std::fill_n(to, size, Real(0));
+      if (j < read.first || j >= read.stop) std::fill_n(to, size, Stored(0));
       else write(to, from + (j - read.first) * round_up(size, LANES), size, 1);
     }
   }
@@ -353,6 +386,24 @@ class Head {
     }
     for (; j + LANES <= own.stop; j += LANES) score(j, LANES);
     if (j < own.stop) score(j, own.stop - j);
+    Real peak = greatest(peaks);
+    bool is_coarse = NARROW && c.narrow_bias.data && c.dead_rows != AS_TORCH;
+    return is_coarse && std::abs(peak) > MODERATE ? absorbed(own, added, x) : peak;
+  }
+
+  // Eager adds a narrow bias in its own dtype, where a large one leaves little or nothing of a
+  // score. That decides a wholly masked row. A sum that would overflow stays as it is.
+  static Real absorbed(Span own, const Real* added, Real* x) {
+    Vec peaks = all(-INF);
+    for (Size j = own.first; j < own.stop; j += LANES) {
+      Stored rounded[LANES];
+      Vec y = load(x + j), mask = load(added + j, own.stop - j);
+      store(rounded, y);
+      Vec sum = load(rounded);
+      y = ((mask < -MODERATE) | (mask > MODERATE)) & (-INF < sum) & (sum < INF) ? sum : y;
+      store(x + j, y);
+      peaks = greater(y, peaks);
+    }
     return greatest(peaks);
   }
 

@@ -7,6 +7,9 @@ q, k and v are (batch, heads, length, width), with any strides. There may be few
 The result is (batch, length, heads, width). With `cap=0` there is no tanh. `bias` and `keep`
 broadcast, and may be absent.
 
+In half precision the arithmetic is in float32, and the bias may be too. A large bias in half
+precision rounds its sum with a score to that dtype, as in eager, unless `dead_rows` is "kernel".
+
 `queries` and `keys` are flags of (batch, length). Where one is given, only those rows exist: they
 are packed into a batch of one, and the masks keep their full size.
 """
@@ -19,11 +22,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eqsat_fx.kernels.cpu.native.build import REALS, library
+from eqsat_fx.kernels.cpu.native.build import TYPES, library
 
 DEAD_ROWS = ("nan", "zero", "kernel")
 """What a row of -inf gives. With "kernel", all is as in torch's kernel, which gives 0."""
-_CALL = struct.Struct("73q3d")
+_CALL = struct.Struct("78q3d")
 _ABSENT = (0,) * 5
 _INPUTS = """Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep, Tensor? queries,
     Tensor? keys, Tensor? seed, float scale, float cap, float dropout, bool causal, str dead_rows"""
@@ -32,6 +35,11 @@ _INPUTS = """Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep, Tensor? q
 def _require(holds: bool, fault: str) -> None:
     if not holds:
         raise ValueError(f"eqsat::attention: {fault}")
+
+
+def _real(x: Tensor) -> torch.dtype:
+    """What the kernel computes in."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def _described(x: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> Sequence[int]:
@@ -49,7 +57,7 @@ def _launch(name: str, inputs: Sequence[Any], results: Sequence[Tensor | None]) 
     batch, rows = (items, given_rows) if queries is None else queries.shape
     key_batch, length = (key_items, given_keys) if keys is None else keys.shape
     is_packed = (queries is None or items == 1) and (keys is None or key_items == 1)
-    _require(q.dtype in REALS, "it takes float32 and float64")
+    _require(q.dtype in TYPES, "it takes floats of 16, 32 or 64 bits")
     _require(batch == key_batch and is_packed, "the batches differ")
     _require(heads % max(key_heads, 1) == 0, "the heads of keys do not divide those of queries")
     _require(0 <= dropout < 1 and (seed is not None or not dropout), "dropout needs a seed")
@@ -59,13 +67,17 @@ def _launch(name: str, inputs: Sequence[Any], results: Sequence[Tensor | None]) 
     shapes = (*of_queries, depth), (key_items, key_heads, given_keys, depth), v.shape
     seed = None if seed is None else seed.reshape(3).to("cpu", torch.float32).contiguous()
     numbers = [n for x, shape in zip((q, k, v), shapes) for n in _described(x, q.dtype, shape)]
-    numbers += *_described(bias, q.dtype, of_scores), *_described(keep, torch.bool, of_scores)
+    real = _real(q)
+    narrow, wide = (None, bias) if bias is None or bias.dtype == real else (bias, None)
+    for x, dtype in ((narrow, q.dtype), (wide, real), (keep, torch.bool)):
+        numbers += _described(x, dtype, of_scores)
     for x in (queries, keys):
         numbers += (
             _ABSENT if x is None else _described(x[:, None, None], torch.bool, (batch, 1, 1, -1))
         )
-    for x, shape in zip(results, ((*of_queries, width), *shapes, of_scores), strict=True):
+    for x, shape in zip(results[:4], ((*of_queries, width), *shapes), strict=True):
         numbers += _described(x, q.dtype, shape)
+    numbers += _described(results[4], real, of_scores)
     call = _CALL.pack(
         *(*numbers, 0 if seed is None else seed.data_ptr()),
         *(batch, heads, key_heads, rows, length, given_rows, given_keys, depth, width),
@@ -98,16 +110,17 @@ def _gradients(grad: Tensor, wanted: Sequence[int], *inputs: Any) -> list[Tensor
 
 def _backward(grad: Tensor, wanted: Sequence[int], *inputs: Any) -> list[Tensor]:
     found = dict(zip(wanted, _gradients(grad, wanted, *inputs), strict=True))
-    dbias, heads = found.get(3), inputs[0].size(1)
-    is_shared = dbias is not None and dbias.size(1) < heads
-    if dbias is not None:  # no two threads may add to one place
-        dbias = dbias.new_zeros(len(dbias), heads, *dbias.shape[2:]) if is_shared else dbias.zero_()
+    dbias, heads, real = found.get(3), inputs[0].size(1), _real(inputs[0])
     if not heads:
         return [x.zero_() for x in found.values()]
-    results = [grad.transpose(1, 2), *map(found.get, range(3)), dbias]
-    _launch("attention_backward", inputs, results)
-    if dbias is not None and is_shared:
-        torch.sum(dbias, 1, keepdim=True, out=found[3])
+    sums = None
+    if dbias is not None:  # no two threads may add to one place, and no partial sum is rounded
+        shape = len(dbias), heads, *dbias.shape[2:]
+        fits = dbias.shape == shape and dbias.dtype == real
+        sums = dbias.zero_() if fits else dbias.new_zeros(shape, dtype=real)
+    _launch("attention_backward", inputs, [grad.transpose(1, 2), *map(found.get, range(3)), sums])
+    if dbias is not None and sums is not None and sums is not dbias:
+        dbias.copy_(sums.sum_to_size(dbias.shape))
     return list(found.values())
 
 

@@ -19,7 +19,6 @@ TYPES = {
     torch.float16: ("float", "Narrow<Float16>"),
 }
 """What a kernel computes in, and what its tensors hold."""
-REALS = (torch.float32, torch.float64)
 _PARTS = {
     "attention": ("vectors.h", "random.h", "tiles.h", "matmul.h", "attention.cpp"),
     "product": ("vectors.h", "tiles.h", "panels.h", "window.h", "epilogue.h", "product.cpp"),

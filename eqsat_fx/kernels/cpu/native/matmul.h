@@ -47,18 +47,25 @@ void multiply(Left a, Right b, Result c, Size rows, Size depth, Size first, Size
 // A head's rows lie apart, where the processor does not foresee them.
 constexpr Size AHEAD = 8;
 
-template <bool WRITTEN = false>
-INLINE void prefetch(const Real* row, Size later, Size width) {
-  uintptr_t start = uintptr_t(row) + later * sizeof(Real);
-  for (Size i = 0; i < width * Size(sizeof(Real)); i += 64)
+// Part of a tensor, where it lies.
+struct Lying {
+  const Stored* data;
+  Size row, step;
+};
+
+template <bool WRITTEN = false, class T>
+INLINE void prefetch(const T* row, Size later, Size width) {
+  uintptr_t start = uintptr_t(row) + later * sizeof(T);
+  for (Size i = 0; i < width * Size(sizeof(T)); i += 64)
     __builtin_prefetch((const void*)(start + i), WRITTEN);
 }
 
 // The same of a @ b.T, for so few rows that transposing b would not pay. Rows are whole vectors.
-void dots(Left a, Right b, Result c, Size rows, Size depth, Size first, Size stop) {
+template <class T>
+void dots(Left a, const T* b, Size row, Result c, Size rows, Size depth, Size first, Size stop) {
   for (Size n = first; n < stop; n++) {
-    const Real* y = b.data + n * b.step;
-    prefetch(y, AHEAD * b.step, depth);
+    const T* y = b + n * row;
+    prefetch(y, AHEAD * row, depth);
     for (Size m = 0; m < rows; m++) {
       const Real* x = a.data + m * a.row;
       Vec even{}, odd{};
@@ -71,28 +78,64 @@ void dots(Left a, Right b, Result c, Size rows, Size depth, Size first, Size sto
   }
 }
 
+// Adds the product of one row and `b` to `c`, so many vectors of columns at a time.
+template <int VECTORS = 8>
+void add_weighted(const Real* a, Lying b, Real* c, Size depth, Size width) {
+  constexpr Size SOME = VECTORS * LANES;
+  for (; width >= SOME; width -= SOME, b.data += SOME, c += SOME) {
+    Vec sums[VECTORS] = {};
+    for (Size k = 0; k < depth; k++) {
+      const Stored* y = b.data + k * b.row;
+      prefetch(y, AHEAD * b.row, SOME);
+#pragma GCC unroll 8
+      for (int i = 0; i < VECTORS; i++) sums[i] += all(a[k]) * load(y + i * LANES);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < VECTORS; i++) store(c + i * LANES, load(c + i * LANES) + sums[i]);
+  }
+  if constexpr (VECTORS > 1) add_weighted<VECTORS / 2>(a, b, c, depth, width);
+}
+
+// a @ b, for so few rows that widening a copy of b would not pay. Rows are whole vectors.
+void weighted(Left a, Lying b, Result c, Size rows, Size depth, Size width) {
+  constexpr Size RUN = 64;
+  std::fill_n(c.data, rows * c.row, Real(0));
+  for (Size k = 0; k < depth; k += RUN, b.data += RUN * b.row)
+    for (Size m = 0; m < rows; m++)
+      add_weighted(a.data + m * a.row + k, b, c.data + m * c.row, std::min(depth - k, RUN), width);
+}
+
 // Copies a row, and fills its last vector with zeros.
-INLINE void copy_padded(Real* to, const Real* from, Size row, Size step, Size width) {
+INLINE void copy_padded(Real* to, const Stored* from, Size row, Size step, Size width) {
   if (step == 1) {
     prefetch(from, AHEAD * row, width);
     for (Size i = 0; i < width; i += LANES) store(to + i, load(from + i, width - i));
   } else {
-    for (Size i = 0; i < round_up(width, LANES); i++) to[i] = i < width ? from[i * step] : 0;
+    for (Size i = 0; i < round_up(width, LANES); i++) to[i] = i < width ? Real(from[i * step]) : 0;
   }
 }
 
+typedef Real Four __attribute__((vector_size(4 * sizeof(Real))));
+
+INLINE Four four(const Real* from) { return load<Four>(from); }
+
+template <class Format>
+INLINE Four four(const Narrow<Format>* from) {
+  typedef uint32_t Wide __attribute__((vector_size(16)));
+  return Format::template wide<Four>(Wide{from[0].bits, from[1].bits, from[2].bits, from[3].bits});
+}
+
 // The rows `first` to `stop` of `x`, as those columns of the panels at `to`.
-Right transposed(Left x, Size width, Size first, Size stop, Real* to) {
-  typedef Real Four __attribute__((vector_size(4 * sizeof(Real))));
+Right transposed(Lying x, Size width, Size first, Size stop, Real* to) {
   auto column = [&](Size n) { return to + n / PANEL * PANEL * width + n % PANEL; };
   for (Size n = first / PANEL * PANEL; n < round_up(stop, LANES); n += 4) {
     Size k = 0;
     if (x.step == 1 && first <= n && n + 4 <= stop) {
       for (Size i = n; i < n + 4; i++) prefetch(x.data + i * x.row, AHEAD * x.row, width);
       for (; k + 4 <= width; k += 4) {
-        const Real* from = x.data + n * x.row + k;
-        Four a = load<Four>(from), b = load<Four>(from + x.row);
-        Four c = load<Four>(from + 2 * x.row), d = load<Four>(from + 3 * x.row);
+        const Stored* from = x.data + n * x.row + k;
+        Four a = four(from), b = four(from + x.row);
+        Four c = four(from + 2 * x.row), d = four(from + 3 * x.row);
         Four ab{a[0], b[0], a[1], b[1]}, cd{c[0], d[0], c[1], d[1]};
         Four ef{a[2], b[2], a[3], b[3]}, gh{c[2], d[2], c[3], d[3]};
         store(column(n) + k * PANEL, Four{ab[0], ab[1], cd[0], cd[1]});
@@ -103,7 +146,7 @@ Right transposed(Left x, Size width, Size first, Size stop, Real* to) {
     }
     for (; k < width; k++)
       for (Size i = n; i < std::min(n + 4, round_up(stop, LANES)); i++)
-        column(i)[k * PANEL] = first <= i && i < stop ? x.data[i * x.row + k * x.step] : 0;
+        column(i)[k * PANEL] = first <= i && i < stop ? Real(x.data[i * x.row + k * x.step]) : 0;
   }
   return {to, PANEL, PANEL * width};
 }

@@ -148,6 +148,12 @@ template <class Format>
 INLINE Floats widened(Halves bits) {
   Words words;
 #if defined(__AVX2__) && (VECTOR_BYTES == 32 || VECTOR_BYTES == 64 && defined(__AVX512F__))
+#ifdef __F16C__
+  if constexpr (std::is_same_v<Format, Float16>) {
+    asm("vcvtph2ps %1, %0" : "=v"(words) : "vm"(bits));
+    return as<Floats>(words);
+  }
+#endif
   asm("vpmovzxwd %1, %0" : "=v"(words) : "vm"(bits));  // GCC takes four instructions
 #else
   words = __builtin_convertvector(bits, Words);
