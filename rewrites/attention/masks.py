@@ -272,6 +272,11 @@ def _sum_step(parts: Parts) -> float:
     return min(parts.recipe.resolution, _step(parts.bias))
 
 
+def is_added_in(parts: Parts, dtype: torch.dtype) -> bool:
+    """True if eager adds the bias in `dtype`, however it widens the sum afterwards."""
+    return _sum_step(parts) == torch.finfo(dtype).eps and not _loses_digits(parts.bias, dtype)
+
+
 def _loses_digits(x: Indexed, dtype: torch.dtype) -> bool:
     step, eps = _step(x), torch.finfo(dtype).eps
     return step < eps or (dtype == torch.float16 and step == torch.finfo(torch.bfloat16).eps)

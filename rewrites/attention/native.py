@@ -23,6 +23,7 @@ from eqsat_fx.rewrites.attention.kernel_calls import (
 from eqsat_fx.rewrites.attention.masks import (
     Masking,
     is_hidden_above_diagonal,
+    is_added_in,
     is_training,
     stored,
     up_to_diagonal,
@@ -32,7 +33,6 @@ from eqsat_fx.rewrites.attention.partial import Parts, Recipe
 from eqsat_fx.rewrites.conditions import Refusal
 from eqsat_fx.rewrites.operators.dropout import Seed
 from eqsat_fx.rewrites.operators.native import has_native
-from eqsat_fx.rewrites.operators.onednn import on_onednn
 from eqsat_fx.rewrites.operators.pointwise import cast
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, fresh
@@ -131,11 +131,18 @@ class NativeAttention(Operator):
         if term.requires_grad:
             written = sum(x.nbytes for x in term.operands if x.requires_grad)
             work += passes([depth, width], [depth, depth, width], written)
-        # It uses the processor's widest vectors, as oneDNN does. Autograd's matmuls will too.
-        known = setting.current()
-        rates = known.target.on(term.device).rates
-        is_ahead = rates.onednn > rates.float32 and term.dtype == torch.float32
-        return on_onednn(work) if is_ahead and not known.differentiable else work
+        rate = _lead(term)
+        return replace(work, matmuls=tuple(x._replace(rate=rate) for x in work.matmuls))
+
+
+def _lead(x: Term) -> float:
+    """The speed of the kernel's products, over that of torch's matmul in the dtype of `x`."""
+    known = setting.current()
+    rates = known.target.on(x.device).rates
+    # It uses the processor's widest vectors, as oneDNN does. Autograd's float32 matmuls will too.
+    if x.dtype == torch.float64 or (x.dtype == torch.float32 and known.differentiable):
+        return 1
+    return max(rates.float32, rates.onednn) / rates.matmul(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -173,15 +180,31 @@ class Packed:
 
 def serves(parts: Parts) -> bool:
     dtype, step = parts.q.dtype, torch.finfo(parts.q.dtype).eps
-    rounds_alike = parts.recipe.resolution <= step and parts.bias.dtype.itemsize <= dtype.itemsize
-    is_apt = dtype.itemsize >= 4 and rounds_alike and not cuda.serves(parts.q.term.device)
+    fits = parts.bias.dtype.itemsize <= max(dtype.itemsize, 4)
+    is_apt = fits and parts.recipe.resolution <= step and not cuda.serves(parts.q.term.device)
     return is_apt and has_native("attention", parts.q.term)
+
+
+def suffices(parts: Parts) -> bool:
+    """True if no loop in Python is worth pricing beside it.
+
+    Those call torch's kernels, which may have instructions for half precision that ours leaves out.
+    """
+    return serves(parts) and _lead(parts.q.term) >= 1
+
+
+def _bias_dtype(parts: Parts) -> torch.dtype:
+    """The kernel rounds the sum of a score and a large bias to this."""
+    dtype = parts.q.dtype
+    is_narrow = parts.bias.dtype == dtype or is_added_in(parts, dtype)
+    return dtype if is_narrow else torch.promote_types(dtype, torch.float32)
 
 
 def on_offer(parts: Parts, ours: list[T], made_by: Callable[[KernelCall], T]) -> list[T]:
     """What our kernel makes, and what torch's do. Refuses if there is nothing."""
-    # torch's backward takes its weights from a rounded logsumexp, which large scores show.
-    is_exacter = setting.current().accurate and is_training(parts)
+    # torch's backward takes its weights from a rounded logsumexp, which large scores show. In half
+    # precision eager rounds those far more.
+    is_exacter = setting.current().accurate and is_training(parts) and parts.q.dtype.itemsize >= 4
     if ours and is_exacter and parts.recipe.dead_rows != "kernel":
         return ours
     try:
@@ -231,7 +254,7 @@ def native_result(
         "k": (k, known.of_keys(dims.depth)),
         "v": (v, known.of_keys(dims.values)),
     }
-    masks = {"bias": cast(stored(parts.bias, parts), q.dtype)} if parts.is_biased else {}
+    masks = {"bias": cast(stored(parts.bias, parts), _bias_dtype(whole))} if parts.is_biased else {}
     masks |= {"keep": stored(parts.keep, parts)} if parts.is_filled else {}
     for name, x in masks.items():
         given[name] = x, dims.of_mask(x, dims.keys if x.varies_along(dims.keys) else [])

@@ -54,7 +54,7 @@ def _by_sequence(
 ) -> Indexed:
     shared, own, values = free_axes(parts)
     rows = without(queries.axes, batch) if queries else among(own, parts.bias.axes) or own
-    if not (is_native := native.serves(parts)):
+    if not (is_native := native.suffices(parts)):
         _require_kernel(parts, values, is_ragged=bool(queries and masks), rows=rows)
     if queries:
         require(leaves(queries.axes) == [*batch, *rows], "a sequence's rows lie apart")
