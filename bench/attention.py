@@ -28,7 +28,7 @@ def measured(batch, heads, rows, keys, width, causal, dtype, rounds):
         torch.randn(batch, n, heads, width, dtype=dtype).transpose(1, 2) for n in lengths
     )
     tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
-    absent, seed = [None] * 4, torch.rand(3)
+    absent, seed = [None] * 6, torch.rand(3)
 
     def ours(dropout, training):
         kernel = torch.ops.eqsat.trained_attention if training else torch.ops.eqsat.attention

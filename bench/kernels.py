@@ -7,7 +7,7 @@ import torch
 
 FUSED = re.compile(
     r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention\w*"
-    r"|eqsat::(onednn_|trained_|sequence_)?attention(_backward)?"
+    r"|eqsat::(trained_|sequence_)?attention(_backward)?"
 )
 
 
@@ -54,14 +54,14 @@ def flops(event):
         case "convolution_backward":
             positions = math.prod(shapes[1] if values[7] else shapes[0])
             return 2 * positions * math.prod(shapes[2][1:]) * sum(values[10][:2])
-        case "_scaled_dot_product_flash_attention_for_cpu" | "eqsat::onednn_attention":
+        case "_scaled_dot_product_flash_attention_for_cpu":
             return 2 * product_flops(shapes[0], shapes[1], causal=values[4])
         case "_scaled_dot_product_flash_attention_for_cpu_backward":
             return 5 * product_flops(shapes[1], shapes[2], causal=values[7])
         case "eqsat::attention" | "eqsat::trained_attention":
-            return 2 * native_flops(shapes, causal=values[11])
+            return 2 * native_flops(shapes, causal=values[13])
         case "eqsat::attention_backward":
-            return 5 * native_flops(shapes[2:], causal=values[13])
+            return 5 * native_flops(shapes[2:], causal=values[15])
     return 0
 
 

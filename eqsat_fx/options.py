@@ -87,6 +87,8 @@ class Options:
 
 
 NAMES = [field.name for field in fields(Options)]
+_RETIRED = ("onednn_attention",)
+"""Names that stand for no rule. To skip `fuse_attention` in its place would unfuse attention."""
 
 
 def _expand(names: object, option: str) -> list[Rule]:
@@ -102,7 +104,7 @@ def _expand(names: object, option: str) -> list[Rule]:
             if isinstance(name, Rule)
             else [r for r in RULES if name in (r.name, r.family, "all")]
         )
-        if not found:
+        if not found and name not in _RETIRED:
             families = list(dict.fromkeys(rule.family for rule in RULES))
             known = [*families, *(rule.name for rule in RULES)]
             raise ValueError(_unknown("rule or family", str(name), known, families))

@@ -61,10 +61,7 @@ class FusedAttention(Operator):
         q, k, v, mask = self.prepared(tensors)
         kernel = aten._scaled_dot_product_flash_attention_for_cpu
         out, logsumexp = kernel(q, k, v, 0.0, self.causal, attn_mask=mask, scale=self.scale)
-        return self.cropped(out), logsumexp
-
-    def cropped(self, out: torch.Tensor) -> torch.Tensor:
-        return _cropped(out, self.shapes[2][3])
+        return _cropped(out, self.shapes[2][3]), logsumexp
 
     def prepared(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         q, k, v, *given = map(layout.reshaped, tensors, self.shapes)

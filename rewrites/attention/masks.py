@@ -127,8 +127,7 @@ def maskings(parts: Parts, rows: Axes) -> Iterator[Masking]:
             yield replace(_masking(past, parts, healthy), causal=True)
             return
         if is_hidden_above_diagonal(parts, rows) and _can_recompute(parts):
-            past = within(parts, Region(Order(i, j, 0)))
-            halves = past, within(parts, Region(Order(j, i, 1)))
+            past, _ = halves = at_the_diagonal(parts, rows)
             flags = _dead_up_to_diagonal(past, i, j)
             yield replace(_masking(past, parts, True), causal=True, recomputed=flags, halves=halves)
     yield _masking(parts, parts, healthy)
@@ -150,6 +149,12 @@ def up_to_diagonal(parts: Parts, rows: Axes) -> Parts | None:
     if future == -math.inf or (future <= MASKING and _keeps_a_score(parts, rows)):
         return within(parts, Region(Order(leaves(rows)[0], parts.keys[0], 0)))
     return None
+
+
+def at_the_diagonal(parts: Parts, rows: Axes) -> tuple[Parts, Parts]:
+    """With the masks that remain up to the diagonal, and with those past it."""
+    (i,), (j,) = leaves(rows), parts.keys
+    return within(parts, Region(Order(i, j, 0))), within(parts, Region(Order(j, i, 1)))
 
 
 def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:

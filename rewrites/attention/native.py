@@ -22,6 +22,7 @@ from eqsat_fx.rewrites.attention.kernel_calls import (
 )
 from eqsat_fx.rewrites.attention.masks import (
     Masking,
+    at_the_diagonal,
     is_hidden_above_diagonal,
     is_added_in,
     is_training,
@@ -41,7 +42,7 @@ from eqsat_fx.rewrites.terms.sizes import Shape, hint, product
 from eqsat_fx.rewrites.terms.term import Facts, Matmul, Operator, Term, Work
 
 T = TypeVar("T")
-_OPERANDS = ("q", "k", "v", "bias", "keep", "queries", "keys", "seed")
+_OPERANDS = ("q", "k", "v", "bias", "keep", "queries", "keys", "later_bias", "later_keep", "seed")
 _CALLS = 5
 """What the operator's Python costs, in library calls."""
 
@@ -56,7 +57,7 @@ class NativeAttention(Operator):
     shapes: tuple[Shape, ...]
     recipe: Recipe
     causal: bool
-    """The kernel itself hides the keys past the diagonal."""
+    """The kernel itself hides the keys past the diagonal, or gives them the later masks."""
     is_triangular: bool
     """It or the mask does, so that costs leave those out."""
     share: float = 1
@@ -208,7 +209,10 @@ def on_offer(parts: Parts, ours: list[T], made_by: Callable[[KernelCall], T]) ->
     if ours and is_exacter and parts.recipe.dead_rows != "kernel":
         return ours
     try:
-        return [*ours, *map(made_by, kernel_calls(parts))]
+        calls = kernel_calls(parts)
+        if ours and suffices(parts):
+            calls = [x for x in calls if not x.masking.recomputed]
+        return [*ours, *map(made_by, calls)]
     except Refusal:
         if not ours:
             raise
@@ -235,6 +239,22 @@ def native_gradients(parts: Parts, incoming: Indexed) -> Iterator[list[Indexed]]
         yield picked(backward, layouts, parts.q.dtype)
 
 
+def _halves(parts: Parts, rows: Axes) -> tuple[Parts | None, Parts | None]:
+    """The masks up to the diagonal and past it, if those are smaller. The second may not matter."""
+    if (past := up_to_diagonal(parts, rows)) or not is_hidden_above_diagonal(parts, rows):
+        return past, None
+    halves = at_the_diagonal(parts, rows)
+    masks = [x for half in halves for x in (half.bias, half.keep)]
+    is_square = any(x.varies_along(rows) and x.varies_along(parts.keys) for x in masks)
+    fits = halves[0].is_biased and not parts.bias.term.requires_grad
+    return halves if fits and not is_square else (None, None)
+
+
+def _masks(parts: Parts, dtype: torch.dtype) -> dict[str, Indexed]:
+    masks = {"bias": cast(stored(parts.bias, parts), dtype)} if parts.is_biased else {}
+    return masks | ({"keep": stored(parts.keep, parts)} if parts.is_filled else {})
+
+
 def native_result(
     parts: Parts,
     dims: Dimensions,
@@ -243,7 +263,7 @@ def native_result(
     share: float = 1,
 ) -> Indexed:
     whole = within(parts, Region())
-    past = up_to_diagonal(whole, dims.rows)
+    past, later = _halves(whole, dims.rows)
     parts = past or whole
     asked = replace(dims, batch=[], rows=queries.index) if queries else dims
     known = replace(dims, batch=[], keys=keys.index) if keys else dims
@@ -254,8 +274,9 @@ def native_result(
         "k": (k, known.of_keys(dims.depth)),
         "v": (v, known.of_keys(dims.values)),
     }
-    masks = {"bias": cast(stored(parts.bias, parts), _bias_dtype(whole))} if parts.is_biased else {}
-    masks |= {"keep": stored(parts.keep, parts)} if parts.is_filled else {}
+    masks = _masks(parts, dtype := _bias_dtype(whole))
+    if later:
+        masks |= {f"later_{name}": x for name, x in _masks(later, dtype).items()}
     for name, x in masks.items():
         given[name] = x, dims.of_mask(x, dims.keys if x.varies_along(dims.keys) else [])
     if queries:

@@ -15,7 +15,7 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import ABSORBING, bounds
 from eqsat_fx.rewrites.attention.kernel_calls import KernelCall, kernel_calls, with_blocked_backward
 from eqsat_fx.rewrites.attention.masks import anywhere, is_training, stored
-from eqsat_fx.rewrites.attention.native import native_results, on_offer
+from eqsat_fx.rewrites.attention.native import native_results, on_offer, suffices
 from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Parts, Scores, Weights
 from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
@@ -377,6 +377,7 @@ def fuse_learned_bias(attention: Term) -> Equalities:
         attention.device.type == "cpu" and parts.bias.term.requires_grad,
         "the kernel's own backward serves",
     )
+    worth(not suffices(parts), "our own kernel gives the bias its gradient")
     where(not setting.current().portable, "the CPU kernel gives a bias no gradient")
     where(parts.recipe.dead_rows == "nan", "a row of -inf must give 0")
     where(

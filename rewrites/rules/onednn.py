@@ -1,22 +1,18 @@
-"""Large float32 matmuls and attention on oneDNN, where that is faster than torch's own choice."""
+"""Large float32 matmuls on oneDNN, where that is faster than torch's own choice."""
 
 import torch
 
 from eqsat_fx.kernels.cpu import onednn
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.attention.fused import FusedAttention
-from eqsat_fx.rewrites.attention.onednn import OneDnnAttention
 from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
-from eqsat_fx.rewrites.operators.constants import Pick
 from eqsat_fx.rewrites.operators.contraction import Contract, Plan, on_pixels, plan
 from eqsat_fx.rewrites.operators.onednn import onednn_product
 from eqsat_fx.rewrites.rules.epilogue import summands
 from eqsat_fx.rewrites.terms.axes import Axes, leaves
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
 from eqsat_fx.rewrites.terms.patterns import match, named
-from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Term
 
 family = Family("onednn", phase="kernels", loses=Loss.NONE)
@@ -68,19 +64,3 @@ def onednn_linear(addition: Term, product: Term) -> Term:
     groups = _plan(x, w, over)
     where(bias.axes == leaves(groups.n), "the bias is not a row")
     return onednn_product(groups, x, w, bias).arranged(result)
-
-
-@family.rule(
-    match(result=Pick.of(kernel=FusedAttention)),
-    law="fused_attention(q, k, v) = softmax between two onednn_matmuls, in blocks of rows",
-    example=Example(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, *[(2, 300, 64)] * 3),
-    prominence=-1,
-)
-def onednn_attention(result: Term[Pick], kernel: Term[FusedAttention]) -> Term:
-    _require_onednn(result)
-    op = kernel.op
-    where(result.op.index == 0 and not op.dropout, "this is not the plain result")
-    rows, keys, width = map(hint, (op.shapes[0][2], op.shapes[1][2], op.width))
-    threads = setting.current().target.threads
-    worth(onednn.attention_pays(rows, keys, width, op.causal, threads), "the blocks are small")
-    return Term(OneDnnAttention(op), kernel.operands)

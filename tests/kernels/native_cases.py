@@ -27,6 +27,8 @@ class Case:
     keep: torch.Tensor | None = None
     queries: torch.Tensor | None = None
     keys: torch.Tensor | None = None
+    later_bias: torch.Tensor | None = None
+    later_keep: torch.Tensor | None = None
     cap: float = 0.0
     dropout: float = 0.0
     causal: bool = False
@@ -39,17 +41,21 @@ class Case:
     def ours(self, q, k, v, bias=None):
         q, k, v = map(packed, (q, k, v), (self.queries, self.keys, self.keys))
         style = self.scale, self.cap, self.dropout, self.causal, self.dead_rows
-        masks = bias, self.keep, self.queries, self.keys
+        bias = self.bias if bias is None else bias
+        masks = bias, self.keep, self.queries, self.keys, self.later_bias, self.later_keep
         return torch.ops.eqsat.trained_attention(q, k, v, *masks, self.seed, *style).transpose(1, 2)
 
     def reference(self, q, k, v, bias=None):
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
         scores = q @ k.mT * self.scale
         scores = scores.tanh() * self.cap if self.cap else scores
-        scores = scores if self.keep is None else scores.where(self.keep, 0)
-        scores = scores if bias is None else scores + bias
         shown = torch.ones_like(scores, dtype=torch.bool)
-        shown = shown.tril() if self.causal else shown
+        if self.later_bias is None:
+            scores = masked(scores, bias, self.keep)
+            shown = shown.tril() if self.causal else shown
+        else:
+            later = masked(scores, self.later_bias, self.later_keep)
+            scores = masked(scores, self.bias, self.keep).where(shown.tril(), later)
         shown = shown if self.keys is None else shown & self.keys[:, None, None]
         weights = torch.ops.aten._safe_softmax(scores.where(shown, -math.inf), -1)
         return packed((weights * self._noise() if self.dropout else weights) @ v, self.queries)
@@ -63,7 +69,8 @@ class Case:
         return (probe.ours(q, k, probe.v) > 0).double() / (1 - self.dropout)
 
     def results(self, function, dtype=None):
-        given = [x for x in (self.q, self.k, self.v, self.bias) if x is not None]
+        is_trained = self.bias is not None and self.later_bias is None
+        given = [self.q, self.k, self.v, *[self.bias] * is_trained]
         leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in given]
         out = function(*leaves)
         incoming = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
@@ -79,6 +86,11 @@ class Case:
             atol = tolerance * max(reach, 1)
             rtol = torch.finfo(ours.dtype).eps / 2 * (ours.itemsize == 2)
             torch.testing.assert_close(ours.double(), exact, atol=atol, rtol=rtol, msg=name)
+
+
+def masked(scores, bias, keep):
+    scores = scores if keep is None else scores.where(keep, 0)
+    return scores if bias is None else scores + bias
 
 
 def packed(x, live):
@@ -122,6 +134,12 @@ def drawn(seed, dtype):
         if dtype.itemsize == 2 and rng.random() < 0.4:
             case.bias = case.bias.float() * 1.1
     case.keep = mask() < 1 if rng.random() < 0.4 else None
+    if case.bias is not None and case.causal and rng.random() < 0.5:
+        case.later_keep = rng.choice([None, mask() < 0])
+        case.later_bias = torch.tensor(-1e4, dtype=case.bias.dtype)
+        if dtype != torch.float64:  # a kept score would lose digits beside that mask
+            case.later_keep = mask() < 0
+            case.later_bias = case.later_bias.where(~case.later_keep, -math.inf)
     case.queries, case.keys = live(rows), live(keys)
     return case
 

@@ -153,6 +153,7 @@ WRONG = {
     "batches differ": {"k": torch.zeros(3, 2, 5, 4), "v": torch.zeros(3, 2, 5, 4)},
     "do not divide": {"k": torch.zeros(1, 3, 5, 4), "v": torch.zeros(1, 3, 5, 4)},
     "do not count": {"keys": torch.ones(1, 9, dtype=torch.bool)},
+    "a later bias follows": {"later_bias": torch.zeros(1), "causal": True},
     "needs a seed": {"dropout": 0.1},
     "takes floats": dict.fromkeys("qkv", torch.zeros(1, 2, 5, 4, dtype=torch.int32)),
 }
@@ -161,7 +162,7 @@ WRONG = {
 @pytest.mark.parametrize("fault", WRONG)
 def test_wrong_arguments_are_refused(fault):
     usual = dict.fromkeys("qkv", torch.zeros(1, 2, 5, 4))
-    usual |= dict.fromkeys(["bias", "keep", "queries", "keys", "seed"])
+    usual |= dict.fromkeys(["bias", "keep", "queries", "keys", "later_bias", "later_keep", "seed"])
     usual |= {"scale": 1.0, "cap": 0.0, "dropout": 0.0, "causal": False, "dead_rows": "nan"}
     with pytest.raises((ValueError, RuntimeError), match=fault):
         torch.ops.eqsat.attention(**usual | WRONG[fault])

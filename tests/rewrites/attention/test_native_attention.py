@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from eqsat_fx.rewrites.rules import RULES
+from eqsat_fx.rewrites.target.description import reference
 from tests.oracle import differences
 from tests.rebuilt import FUSED, Optimized, Rebuilt
 from tests.rewrites.attention.attention_cases import ALLOWED, F32, excess, fusing, leaf
@@ -84,7 +85,7 @@ def test_it_reads_projections_where_a_merged_matmul_leaves_them():
 
 def test_its_masks_lie_along_the_keys():
     def function(q, k, v, real):
-        seen = torch.ones(200, 200, dtype=torch.bool).tril() & real[:, None, None]
+        seen = torch.ones(200, 200, dtype=torch.bool).tril(1) & real[:, None, None]
         hidden = torch.where(seen, 0.0, -1e30).bool()
         return (q @ k.mT).masked_fill(hidden, -1e30).softmax(-1) @ v
 
@@ -92,6 +93,57 @@ def test_its_masks_lie_along_the_keys():
     assert not differences(lambda: (function, [*qkv(), torch.rand(2, 200) < 0.7]), rebuilt, True)
     (call,) = (x for x in rebuilt.graphs[0].graph.nodes if "trained_attention" in str(x.target))
     assert [x.meta["val"].stride(-1) for x in call.args[3:5]] == [1, 1]
+
+
+def causal_and_padded(spelling, low):
+    def function(q, k, v, real):
+        s, past = q @ k.mT / 6, torch.ones(200, 200, dtype=torch.bool).tril()
+        masked = {
+            "added": lambda: s + torch.where(past & real, 0, low).to(s.dtype),
+            "filled": lambda: s.masked_fill(~(past & real), low),
+            "filled, then added": lambda: s.masked_fill(~past, low) + (~real * low).to(s.dtype),
+        }
+        return masked[spelling]().softmax(-1) @ v
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dtype", "low", "training"),
+    [
+        ("added", F32, torch.finfo(F32).min, False),
+        ("added", torch.float16, -6e4, True),
+        ("filled", torch.bfloat16, -1e4, False),
+        ("filled, then added", F32, -1e9, True),
+    ],
+)
+def test_a_causal_and_padded_mask_is_never_square(spelling, dtype, low, training):
+    def make():
+        real = torch.arange(200) >= torch.tensor([0, 37]).view(2, 1, 1, 1)
+        tensors = [x.detach().to(dtype).requires_grad_() for x in qkv()]
+        return causal_and_padded(spelling, low), [*tensors, real]
+
+    rebuilt = Rebuilt(skip=["rows"], target=multiplying_halves_at(1 / 16))
+    assert not differences(make, rebuilt, training)
+    (call,) = (x for x in rebuilt.graphs[0].graph.nodes if str(x.target).startswith("eqsat."))
+    assert {x.meta["val"].size(2) for x in call.args[3:9] if x} == {1}
+
+
+def multiplying_halves_at(lead):
+    cpu = reference("cpu")
+    rates = dict.fromkeys(["bfloat16", "float16"], lead * cpu.rates.float32)
+    return replace(cpu, kernels=("native",), rates=replace(cpu.rates, **rates))
+
+
+@pytest.mark.parametrize("lead", [1 / 16, 4])
+def test_the_rates_decide_who_trains_under_autocast(lead):
+    def function(q, k, v, real):
+        with torch.autocast("cpu"):
+            return (q @ k.mT / 16 + torch.where(real, 0, -1e30)).softmax(-1) @ v
+
+    rebuilt = Rebuilt(skip=["rows"], target=multiplying_halves_at(lead))
+    assert not differences(lambda: (function, [*qkv(), torch.rand(200) < 0.7]), rebuilt, True)
+    assert (rebuilt.operators[FUSED], rebuilt.operators["trained_attention"]) == (1, lead < 1)
 
 
 def dropping(q, k, v):

@@ -1,13 +1,13 @@
-"""Matmuls and attention on oneDNN: where they are chosen, and that they equal torch's own."""
+"""Matmuls on oneDNN: where they are chosen, and that they equal torch's own."""
 
 import itertools
-import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils import checkpoint
 
+from eqsat_fx.options import Options
 from tests.oracle import differences
 from tests.rebuilt import Optimized, Rebuilt
 from tests.soundness.tensors import LAYOUTS, laid_out
@@ -22,16 +22,6 @@ def mlp(x, a, b, bias):
 def mlp_inputs(rows=256, dtype=torch.float32):
     shapes = (2, rows, 256), (320, 256), (256, 320), (320,)
     return [(torch.randn(shape, dtype=dtype) / 16).requires_grad_() for shape in shapes]
-
-
-def attention(q, k, v, keep):
-    future = torch.ones(q.size(2), k.size(2), dtype=torch.bool).triu(1)
-    return (q @ k.mT / 8).masked_fill(future | ~keep, -math.inf).softmax(-1) @ v
-
-
-def attention_inputs(length=600):
-    keep = torch.arange(length) >= torch.tensor([0, 37]).view(2, 1, 1, 1)
-    return [*(torch.randn(2, 2, length, 64) for _ in range(3)), keep]
 
 
 def calls_onednn(call):
@@ -69,38 +59,26 @@ def test_matmuls_stay_on_other_cpus():
     assert rebuilt.graphs and not rebuilt.operators["onednn_matmul"]
 
 
-@pytest.mark.parametrize("cost", ["model", "measured"])
-def test_both_through_inductor_at_any_length(onednn, without_native, cost, tmp_path, monkeypatch):
-    def block(q, k, v, keep, w):
-        return attention(q, k, v, keep).transpose(1, 2).flatten(2) @ w
-
-    monkeypatch.setenv("EQSAT_FX_CACHE", str(tmp_path))
-    compiled = torch.compile(block, backend="eqsat", options={"strict": True, "cost": cost})
-    for length in (600, 5, 530)[: 3 if cost == "model" else 1]:
-        args = *attention_inputs(length), torch.randn(128, 256) / 8
-        for x, dim in zip(args, (2, 2, 2, 3) if cost == "model" else ()):
-            torch._dynamo.mark_dynamic(x, dim)
+def test_through_inductor_at_any_length(onednn, without_native):
+    compiled = torch.compile(torch.matmul, backend="eqsat", options={"strict": True})
+    for length in (600, 5, 530):
+        args = torch.randn(length, 128), torch.randn(128, 256) / 8
+        torch._dynamo.mark_dynamic(args[0], 0)
         with torch.compiler.set_stance("default" if length == 600 else "fail_on_recompile"):
             compiled(*args)
             got, called = calls_onednn(lambda args=args: compiled(*args))
-        torch.testing.assert_close(got, block(*args), equal_nan=True)
-        assert called == (length > 5) or cost == "measured"
+        torch.testing.assert_close(got, torch.matmul(*args))
+        assert called == (length > 5)
 
 
-def test_attention_keeps_wholly_masked_rows(onednn, without_native):
-    rebuilt = Rebuilt()
-    assert differences(lambda: (attention, attention_inputs()), rebuilt, False) == []
-    assert rebuilt.operators["onednn_attention"] == 1
+def test_it_can_be_timed(onednn, tmp_path, monkeypatch):
+    monkeypatch.setenv("EQSAT_FX_CACHE", str(tmp_path))
+    assert differences(lambda: (mlp, mlp_inputs()), Rebuilt(cost="measured"), False) == []
 
 
-def test_training_keeps_the_kernel_that_has_a_backward(onednn):
-    def make():
-        args = [x.requires_grad_() for x in attention_inputs()[:3]]
-        return F.scaled_dot_product_attention, args
-
-    rebuilt = Rebuilt()
-    assert differences(make, rebuilt, True) == []
-    assert not rebuilt.operators["onednn_attention"]
+def test_the_name_of_the_retired_attention_changes_nothing():
+    assert Options(skip=["onednn_attention"]).selected() == Options().selected()
+    assert Options(rules=["onednn_attention"]).selected() == []
 
 
 @pytest.mark.parametrize("saved", [None, [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]])
@@ -141,19 +119,10 @@ def test_the_matmul_takes_any_sizes_and_ignores_autocast(sizes):
     assert called == (sizes[0] == 256)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("lengths", [(513, 513), (300, 700), (770, 280), (257, 257), (7, 20)])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_attention_is_the_fused_kernel(causal, lengths, layout):
-    rows, keys = lengths
-    q, k, v = torch.randn(2, 4, rows, 64), *torch.randn(2, 2, 2, keys, 64)
-    mask = torch.randn(2, 1, rows, keys)
-    mask[0, 0, 3], mask[1, 0, 5] = -math.inf, torch.finfo().min
-    q[0, 1, -1, 0] = math.nan
-    args = [laid_out(x, layout) for x in (q, k, v, mask)]
-    got, called = calls_onednn(lambda: torch.ops.eqsat.onednn_attention(*args, causal, 0.1))
-    *dense, mask = (x.contiguous() for x in args)
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    want, _ = kernel(*dense, 0.0, causal, attn_mask=mask, scale=0.1)
-    torch.testing.assert_close(got, want, equal_nan=True)
-    assert called == (rows > 7)
+def test_a_stored_call_of_the_attention_still_runs(layout):
+    shapes = (2, 4, 7, 8), (2, 2, 20, 8), (2, 2, 20, 8), (2, 1, 7, 20)
+    args = [laid_out(torch.randn(shape), layout) for shape in shapes]
+    got = torch.ops.eqsat.onednn_attention(*args, False, 0.1)
+    want = F.scaled_dot_product_attention(*args, scale=0.1, enable_gqa=True)
+    torch.testing.assert_close(got, want)

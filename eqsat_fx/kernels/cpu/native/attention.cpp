@@ -21,11 +21,17 @@ struct Tensor {
   T* at(Size b, Size h, Size i) const { return data + b * batch + h * head + i * row; }
 };
 
+struct Masks {
+  Tensor<const Stored> narrow_bias;
+  Tensor<const Real> bias;  // absent if there is a narrow one
+  Tensor<const int8_t> keep;
+};
+
 // As attention.py lays it out.
 struct Call {
-  Tensor<const Stored> q, k, v, narrow_bias;
-  Tensor<const Real> bias;  // absent if there is a narrow one
-  Tensor<const int8_t> keep, live_queries, live_keys;
+  Tensor<const Stored> q, k, v;
+  Masks masks, later;
+  Tensor<const int8_t> live_queries, live_keys;
   Tensor<Stored> out, dq, dk, dv;  // in the backward, `out` is the incoming gradient
   Tensor<Real> dbias;
   const float* drawn;
@@ -211,45 +217,70 @@ class Head {
     return x.at(queries.item, row.head, queries.start + row.index);
   }
 
-  // A mask's row at the keys of this sequence, gathered into `spare` unless it lies so.
-  template <class T, class Spare>
-  const T* mask(const Tensor<const T>& x, Row row, Size stop, Spare spare) const {
-    if (!x.data) return nullptr;
+  // How many keys `c.masks` are for.
+  Size diagonal(Row row) const { return c.causal ? keys.up_to(row.place) : keys.count; }
+
+  // A mask's row at some keys of this sequence.
+  template <class T, class To>
+  void gather_mask(const Tensor<const T>& x, Row row, Span span, To* to) const {
+    if (!x.data) return;
     const T* from = x.at(b, row.head, row.place);
-    if (x.step == 1 && !keys.places) return from + keys.first;
-    T* to = spare();
-    for (Size j = 0; j < stop; j++) to[j] = from[keys.place(j) * x.step];
-    return to;
+    Size j = span.first;
+    if (!x.step && span.size()) return std::fill(to + j, to + span.stop, To(*from));
+    if constexpr (!std::is_same_v<T, int8_t>)
+      for (; x.step == 1 && !keys.places && j + LANES <= span.stop; j += LANES)
+        store(to + j, load(from + keys.first + j));
+    for (; j < span.stop; j++) to[j] = from[keys.place(j) * x.step];
+  }
+
+  // A mask's row at the first `stop` keys, if it lies so. Otherwise null.
+  template <class T>
+  const T* in_place(const Tensor<const T>& x, Row row, Size stop) const {
+    bool lies_so = x.data && x.step == 1 && !keys.places && stop <= diagonal(row);
+    return lies_so ? x.at(b, row.head, row.place) + keys.first : nullptr;
   }
 
   const Real* bias(Row row, Size stop) const {
-    const auto& x = c.narrow_bias;
-    if (!NARROW || !x.data) return mask(c.bias, row, stop, [&] { return s.bias.of(keys.count); });
-    const Stored* from = x.at(b, row.head, row.place);
+    if (!c.masks.bias.data && !c.masks.narrow_bias.data) return nullptr;
+    if (const Real* found = in_place(c.masks.bias, row, stop)) return found;
     Real* to = s.bias.of(line);
-    if (!keys.places) copy_padded(to, from + keys.first * x.step, 0, x.step, stop);
-    for (Size j = 0; keys.places && j < stop; j++) to[j] = from[keys.places[j] * x.step];
+    Size middle = std::min(diagonal(row), stop);
+    auto half = [&](const Masks& masks, Span span) {
+      if (NARROW) gather_mask(masks.narrow_bias, row, span, to);
+      gather_mask(masks.bias, row, span, to);
+    };
+    half(c.masks, {0, middle});
+    half(c.later, {middle, stop});
     return to;
   }
 
-  // Rows that share their bias have the same.
-  const void* bias_address(Row row) const {
-    if (c.narrow_bias.data) return c.narrow_bias.at(b, row.head, row.place);
-    return c.bias.data ? c.bias.at(b, row.head, row.place) : nullptr;
+  const int8_t* keep(Row row, Size stop) const {
+    if (const int8_t* found = in_place(c.masks.keep, row, stop)) return found;
+    Size middle = std::min(diagonal(row), stop);
+    if (!c.masks.keep.data && (!c.later.keep.data || middle == stop)) return nullptr;
+    s.keep.assign(line, true);
+    gather_mask(c.masks.keep, row, {0, middle}, s.keep.data());
+    gather_mask(c.later.keep, row, {middle, stop}, s.keep.data());
+    return s.keep.data();
   }
 
-  const int8_t* keep(Row row, Size stop) const {
-    return mask(c.keep, row, stop, [&] { return s.keep.resize(keys.count), s.keep.data(); });
+  // Rows that share their bias have the same. Null if there is none.
+  const void* bias_address(const Masks& masks, Row row) const {
+    if (masks.narrow_bias.data) return masks.narrow_bias.at(b, row.head, row.place);
+    return masks.bias.data ? masks.bias.at(b, row.head, row.place) : nullptr;
   }
 
   // Without the keys at either end whose bias is too far below the row's greatest to count.
   Span shown(Row row, Size stop) const {
     const Real* added = bias(row, stop);
-    if (!added || !stop) return {0, stop};
+    if (!added) return {0, stop};
     Vec peaks = all(-INF);
     for (Size j = 0; j < stop; j += LANES)
       peaks = greater(leading(stop - j) ? load(added + j, stop - j) : peaks, peaks);
-    Real least = greatest(peaks) - HIDDEN;
+    Real peak = greatest(peaks), least = peak - HIDDEN;
+    bool has_later = stop < keys.count && bias_address(c.later, row);
+    if (has_later && peak <= -MODERATE) return shown(row, keys.count);
+    if (!stop) return {};
     auto hides = [&](Size j) { return total(load(added + j) < least ? Vec{} : all(1)) == 0; };
     Size first = 0;
     while (first + LANES <= stop && hides(first)) first += LANES;
@@ -263,13 +294,15 @@ class Head {
   Span find_spans(Size part, Size parts) {
     s.spans.resize(rows);
     Span read, last;
-    std::pair<const void*, Size> known{nullptr, -1};
+    const void *known = nullptr, *known_later = nullptr;
+    Size known_stop = -1;
     for (Size start = part * BLOCK; start < rows; start += parts * BLOCK)
       for (Size r = start; r < std::min(start + BLOCK, rows); r++) {
         Row own = row(r);
-        Size stop = c.causal ? keys.up_to(own.place) : keys.count;
-        decltype(known) asked{bias_address(own), stop};
-        if (asked != known) last = shown(own, stop), known = asked;
+        const void *asked = bias_address(c.masks, own), *later = bias_address(c.later, own);
+        Size stop = diagonal(own);
+        if (asked != known || later != known_later || stop != known_stop) last = shown(own, stop);
+        known = asked, known_later = later, known_stop = stop;
         read = read.joined(s.spans[r] = last);
       }
     return read;
@@ -387,7 +420,7 @@ class Head {
     for (; j + LANES <= own.stop; j += LANES) score(j, LANES);
     if (j < own.stop) score(j, own.stop - j);
     Real peak = greatest(peaks);
-    bool is_coarse = NARROW && c.narrow_bias.data && c.dead_rows != AS_TORCH;
+    bool is_coarse = NARROW && c.masks.narrow_bias.data && c.dead_rows != AS_TORCH;
     return is_coarse && std::abs(peak) > MODERATE ? absorbed(own, added, x) : peak;
   }
 

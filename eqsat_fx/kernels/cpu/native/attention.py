@@ -7,6 +7,10 @@ q, k and v are (batch, heads, length, width), with any strides. There may be few
 The result is (batch, length, heads, width). With `cap=0` there is no tanh. `bias` and `keep`
 broadcast, and may be absent.
 
+With `causal`, the keys past the diagonal are hidden, or else have the masks `later_bias` and
+`later_keep`. That spares a causal and padded program its square mask. `later_bias` must be -9,000 or
+less, since it is read only in a row that has no bias above -1,000 up to the diagonal.
+
 In half precision the arithmetic is in float32, and the bias may be too. A large bias in half
 precision rounds its sum with a score to that dtype, as in eager, unless `dead_rows` is "kernel".
 
@@ -26,10 +30,12 @@ from eqsat_fx.kernels.cpu.native.build import TYPES, library
 
 DEAD_ROWS = ("nan", "zero", "kernel")
 """What a row of -inf gives. With "kernel", all is as in torch's kernel, which gives 0."""
-_CALL = struct.Struct("78q3d")
+_CALL = struct.Struct("93q3d")
 _ABSENT = (0,) * 5
 _INPUTS = """Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep, Tensor? queries,
-    Tensor? keys, Tensor? seed, float scale, float cap, float dropout, bool causal, str dead_rows"""
+    Tensor? keys, Tensor? later_bias, Tensor? later_keep, Tensor? seed, float scale, float cap,
+    float dropout, bool causal, str dead_rows"""
+_TENSORS = _INPUTS.count("Tensor")
 
 
 def _require(holds: bool, fault: str) -> None:
@@ -52,7 +58,8 @@ def _described(x: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> Se
 
 def _launch(name: str, inputs: Sequence[Any], results: Sequence[Tensor | None]) -> None:
     """`results` are the result or its gradient, then the gradients of q, k, v and the bias."""
-    q, k, v, bias, keep, queries, keys, seed, scale, cap, dropout, causal, dead_rows = inputs
+    q, k, v, bias, keep, queries, keys, later_bias, later_keep, seed = inputs[:_TENSORS]
+    scale, cap, dropout, causal, dead_rows = inputs[_TENSORS:]
     (items, heads, given_rows, depth), (key_items, key_heads, given_keys, width) = q.shape, v.shape
     batch, rows = (items, given_rows) if queries is None else queries.shape
     key_batch, length = (key_items, given_keys) if keys is None else keys.shape
@@ -61,6 +68,9 @@ def _launch(name: str, inputs: Sequence[Any], results: Sequence[Tensor | None]) 
     _require(batch == key_batch and is_packed, "the batches differ")
     _require(heads % max(key_heads, 1) == 0, "the heads of keys do not divide those of queries")
     _require(0 <= dropout < 1 and (seed is not None or not dropout), "dropout needs a seed")
+    if later_bias is not None:
+        is_half = causal and bias is not None and bias.dtype == later_bias.dtype
+        _require(is_half and results[4] is None, "a later bias follows a fixed one of its dtype")
     if not (batch and heads and key_heads):
         return
     of_queries, of_scores = (items, heads, given_rows), (batch, heads, rows, length)
@@ -68,9 +78,11 @@ def _launch(name: str, inputs: Sequence[Any], results: Sequence[Tensor | None]) 
     seed = None if seed is None else seed.reshape(3).to("cpu", torch.float32).contiguous()
     numbers = [n for x, shape in zip((q, k, v), shapes) for n in _described(x, q.dtype, shape)]
     real = _real(q)
-    narrow, wide = (None, bias) if bias is None or bias.dtype == real else (bias, None)
-    for x, dtype in ((narrow, q.dtype), (wide, real), (keep, torch.bool)):
-        numbers += _described(x, dtype, of_scores)
+    is_narrow = bias is not None and bias.dtype != real
+    for added, kept in ((bias, keep), (later_bias, later_keep)):
+        found = _described(added, q.dtype if is_narrow else real, of_scores)
+        numbers += (*found, *_ABSENT) if is_narrow else (*_ABSENT, *found)
+        numbers += _described(kept, torch.bool, of_scores)
     for x in (queries, keys):
         numbers += (
             _ABSENT if x is None else _described(x[:, None, None], torch.bool, (batch, 1, 1, -1))
@@ -125,14 +137,14 @@ def _backward(grad: Tensor, wanted: Sequence[int], *inputs: Any) -> list[Tensor]
 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:8])
-    ctx.style = inputs[8:]
+    ctx.save_for_backward(*inputs[:_TENSORS])
+    ctx.style = inputs[_TENSORS:]
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wanted = [i for i in range(4) if ctx.needs_input_grad[i]]
     found = torch.ops.eqsat.attention_backward(grad, wanted, *ctx.saved_tensors, *ctx.style)
-    return tuple(map(dict(zip(wanted, found, strict=True)).get, range(13)))
+    return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(ctx.needs_input_grad))))
 
 
 # A formula for autograd costs each call some microseconds, so inference has a name of its own.
