@@ -279,7 +279,7 @@ def _sum_step(parts: Parts) -> float:
 
 def is_added_in(parts: Parts, dtype: torch.dtype) -> bool:
     """True if eager adds the bias in `dtype`, however it widens the sum afterwards."""
-    return _sum_step(parts) == torch.finfo(dtype).eps and not _loses_digits(parts.bias, dtype)
+    return parts.recipe.sum_dtype == dtype and not _loses_digits(parts.bias, dtype)
 
 
 def _loses_digits(x: Indexed, dtype: torch.dtype) -> bool:

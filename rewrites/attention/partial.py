@@ -43,6 +43,8 @@ class Recipe(NamedTuple):
     """A kept score may have had a mask added to it, as opposed to a moderate bias."""
     resolution: float = 0.0
     """The coarsest epsilon at which the program combined scores with a mask."""
+    sum_dtype: torch.dtype | None = None
+    """What the program last rounded the sum of a score and its whole bias to."""
     dead_rows: Literal["nan", "zero", "kernel"] = "nan"
     """What a row of -inf gives. With "kernel", the program called the fused kernel itself."""
     dropout: float = 0.0

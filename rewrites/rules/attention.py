@@ -165,7 +165,7 @@ def bias_scores(term: Term, scores: Term) -> Term:
         parts, bias = (parts, mul(bias, -1)) if place == 0 else (_scaled(parts, -1), bias)
     added = parts.recipe.added or bounds(bias).low < -MODERATE
     bias = add(cast(parts.bias, term.dtype), bias) if parts.is_biased else bias
-    parts = _masked(parts, term.dtype, bias=bias)
+    parts = _masked(parts, term.dtype, bias=bias, sum_dtype=term.dtype)
     return _scores(parts.but(added=added or parts.may_be_lifted), f, term.dtype)
 
 
@@ -237,8 +237,8 @@ def cast_stage(term: Term, partial: Term) -> Term:
     where(precise, "the cast rounds more coarsely than the kernel would")
     if isinstance(partial.op, Weights):
         return parts.as_term(Weights, f.result, term.dtype).term
-    if term.dtype.itemsize < partial.dtype.itemsize:
-        parts = _masked(parts, term.dtype) if parts.is_biased else parts
+    if term.dtype.itemsize < partial.dtype.itemsize and parts.is_biased:
+        parts = _masked(parts, term.dtype, sum_dtype=term.dtype)
     return _scores(parts, f, term.dtype)
 
 

@@ -35,6 +35,7 @@ class Variant:
     dtype: torch.dtype = torch.float64
     gradients: bool = True
     for_inductor: bool = False
+    custom_ops: bool = False
     numerics: str = "fast"
     """Any other is held to the contract's accuracy."""
     spread: tuple[tuple[float, float], ...] = ((1, 0),)
@@ -140,7 +141,7 @@ class Trial:
         frozen = {inputs[i].name: args[i] for i in places}
         job = replace(job_for(traced, args), stage=stage, frozen=frozen)
         inside = self.variant.for_inductor
-        job = replace(job, for_inductor=inside, portable=not inside)
+        job = replace(job, for_inductor=inside, portable=not (inside or self.variant.custom_ops))
         with (
             random_costs(self.variant.seed, favoured=self.rule.name) as egraphs,
             mock.patch.object(engine, "rebuild", wraps=engine.rebuild) as rebuild,

@@ -38,7 +38,7 @@ def home(rule):
         trial.optimized(*trial.make())
         if trial.report.applied.get(rule.name):
             return trial.variant
-    return Variant()
+    return Variant(custom_ops=True)  # for what stands in for our C++ kernels
 
 
 def variants(rule, seed):

@@ -135,6 +135,21 @@ def multiplying_halves_at(lead):
     return replace(cpu, kernels=("native",), rates=replace(cpu.rates, **rates))
 
 
+@pytest.mark.parametrize("is_added_first", [False, True])
+def test_a_mask_in_half_precision_absorbs_scores_only_if_they_are_not_yet_widened(is_added_first):
+    def function(q, k, v, mask):
+        s = (q @ k.mT / 16).masked_fill(torch.arange(200) < 0, -torch.inf)
+        s = (s + mask).float() if is_added_first else s.float() + mask
+        return s.softmax(-1).to(v.dtype) @ v
+
+    def make():
+        return function, [x.detach().bfloat16() for x in (*qkv(), torch.full([200], -1e4))]
+
+    rebuilt = Rebuilt(target=multiplying_halves_at(1 / 16))
+    assert not differences(make, rebuilt, False)
+    assert rebuilt.operators["attention"] == 1
+
+
 @pytest.mark.parametrize("lead", [1 / 16, 4])
 def test_the_rates_decide_who_trains_under_autocast(lead):
     def function(q, k, v, real):
