@@ -22,7 +22,9 @@ from eqsat_fx.rewrites.attention.kernel_calls import (
 )
 from eqsat_fx.rewrites.attention.masks import (
     Masking,
+    at_the_diagonal,
     is_hidden_above_diagonal,
+    is_added_in,
     is_training,
     stored,
     up_to_diagonal,
@@ -32,7 +34,6 @@ from eqsat_fx.rewrites.attention.partial import Parts, Recipe
 from eqsat_fx.rewrites.conditions import Refusal
 from eqsat_fx.rewrites.operators.dropout import Seed
 from eqsat_fx.rewrites.operators.native import has_native
-from eqsat_fx.rewrites.operators.onednn import on_onednn
 from eqsat_fx.rewrites.operators.pointwise import cast
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, fresh
@@ -41,7 +42,7 @@ from eqsat_fx.rewrites.terms.sizes import Shape, hint, product
 from eqsat_fx.rewrites.terms.term import Facts, Matmul, Operator, Term, Work
 
 T = TypeVar("T")
-_OPERANDS = ("q", "k", "v", "bias", "keep", "queries", "keys", "seed")
+_OPERANDS = ("q", "k", "v", "bias", "keep", "queries", "keys", "later_bias", "later_keep", "seed")
 _CALLS = 5
 """What the operator's Python costs, in library calls."""
 
@@ -56,7 +57,7 @@ class NativeAttention(Operator):
     shapes: tuple[Shape, ...]
     recipe: Recipe
     causal: bool
-    """The kernel itself hides the keys past the diagonal."""
+    """The kernel itself hides the keys past the diagonal, or gives them the later masks."""
     is_triangular: bool
     """It or the mask does, so that costs leave those out."""
     share: float = 1
@@ -131,11 +132,18 @@ class NativeAttention(Operator):
         if term.requires_grad:
             written = sum(x.nbytes for x in term.operands if x.requires_grad)
             work += passes([depth, width], [depth, depth, width], written)
-        # It uses the processor's widest vectors, as oneDNN does. Autograd's matmuls will too.
-        known = setting.current()
-        rates = known.target.on(term.device).rates
-        is_ahead = rates.onednn > rates.float32 and term.dtype == torch.float32
-        return on_onednn(work) if is_ahead and not known.differentiable else work
+        rate = _lead(term)
+        return replace(work, matmuls=tuple(x._replace(rate=rate) for x in work.matmuls))
+
+
+def _lead(x: Term) -> float:
+    """The speed of the kernel's products, over that of torch's matmul in the dtype of `x`."""
+    known = setting.current()
+    rates = known.target.on(x.device).rates
+    # It uses the processor's widest vectors, as oneDNN does. Autograd's float32 matmuls will too.
+    if x.dtype == torch.float64 or (x.dtype == torch.float32 and known.differentiable):
+        return 1
+    return max(rates.float32, rates.onednn) / rates.matmul(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -173,19 +181,38 @@ class Packed:
 
 def serves(parts: Parts) -> bool:
     dtype, step = parts.q.dtype, torch.finfo(parts.q.dtype).eps
-    rounds_alike = parts.recipe.resolution <= step and parts.bias.dtype.itemsize <= dtype.itemsize
-    is_apt = rounds_alike and not cuda.serves(parts.q.term.device)
+    fits = parts.bias.dtype.itemsize <= max(dtype.itemsize, 4)
+    is_apt = fits and parts.recipe.resolution <= step and not cuda.serves(parts.q.term.device)
     return is_apt and has_native("attention", parts.q.term)
+
+
+def suffices(parts: Parts) -> bool:
+    """True if no loop in Python is worth pricing beside it.
+
+    Those call torch's kernels, which may have instructions for half precision that ours leaves out.
+    """
+    return serves(parts) and _lead(parts.q.term) >= 1
+
+
+def _bias_dtype(parts: Parts) -> torch.dtype:
+    """The kernel rounds the sum of a score and a large bias to this."""
+    dtype = parts.q.dtype
+    is_narrow = parts.bias.dtype == dtype or is_added_in(parts, dtype)
+    return dtype if is_narrow else torch.promote_types(dtype, torch.float32)
 
 
 def on_offer(parts: Parts, ours: list[T], made_by: Callable[[KernelCall], T]) -> list[T]:
     """What our kernel makes, and what torch's do. Refuses if there is nothing."""
-    # torch's backward takes its weights from a rounded logsumexp, which large scores show.
-    is_exacter = setting.current().accurate and is_training(parts)
+    # torch's backward takes its weights from a rounded logsumexp, which large scores show. In half
+    # precision eager rounds those far more.
+    is_exacter = setting.current().accurate and is_training(parts) and parts.q.dtype.itemsize >= 4
     if ours and is_exacter and parts.recipe.dead_rows != "kernel":
         return ours
     try:
-        return [*ours, *map(made_by, kernel_calls(parts))]
+        calls = kernel_calls(parts)
+        if ours and suffices(parts):
+            calls = [x for x in calls if not x.masking.recomputed]
+        return [*ours, *map(made_by, calls)]
     except Refusal:
         if not ours:
             raise
@@ -212,6 +239,22 @@ def native_gradients(parts: Parts, incoming: Indexed) -> Iterator[list[Indexed]]
         yield picked(backward, layouts, parts.q.dtype)
 
 
+def _halves(parts: Parts, rows: Axes) -> tuple[Parts | None, Parts | None]:
+    """The masks up to the diagonal and past it, if those are smaller. The second may not matter."""
+    if (past := up_to_diagonal(parts, rows)) or not is_hidden_above_diagonal(parts, rows):
+        return past, None
+    halves = at_the_diagonal(parts, rows)
+    masks = [x for half in halves for x in (half.bias, half.keep)]
+    is_square = any(x.varies_along(rows) and x.varies_along(parts.keys) for x in masks)
+    fits = halves[0].is_biased and not parts.bias.term.requires_grad
+    return halves if fits and not is_square else (None, None)
+
+
+def _masks(parts: Parts, dtype: torch.dtype) -> dict[str, Indexed]:
+    masks = {"bias": cast(stored(parts.bias, parts), dtype)} if parts.is_biased else {}
+    return masks | ({"keep": stored(parts.keep, parts)} if parts.is_filled else {})
+
+
 def native_result(
     parts: Parts,
     dims: Dimensions,
@@ -220,7 +263,7 @@ def native_result(
     share: float = 1,
 ) -> Indexed:
     whole = within(parts, Region())
-    past = up_to_diagonal(whole, dims.rows)
+    past, later = _halves(whole, dims.rows)
     parts = past or whole
     asked = replace(dims, batch=[], rows=queries.index) if queries else dims
     known = replace(dims, batch=[], keys=keys.index) if keys else dims
@@ -231,8 +274,9 @@ def native_result(
         "k": (k, known.of_keys(dims.depth)),
         "v": (v, known.of_keys(dims.values)),
     }
-    masks = {"bias": cast(stored(parts.bias, parts), q.dtype)} if parts.is_biased else {}
-    masks |= {"keep": stored(parts.keep, parts)} if parts.is_filled else {}
+    masks = _masks(parts, dtype := _bias_dtype(whole))
+    if later:
+        masks |= {f"later_{name}": x for name, x in _masks(later, dtype).items()}
     for name, x in masks.items():
         given[name] = x, dims.of_mask(x, dims.keys if x.varies_along(dims.keys) else [])
     if queries:

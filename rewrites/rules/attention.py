@@ -15,7 +15,7 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import ABSORBING, bounds
 from eqsat_fx.rewrites.attention.kernel_calls import KernelCall, kernel_calls, with_blocked_backward
 from eqsat_fx.rewrites.attention.masks import anywhere, is_training, stored
-from eqsat_fx.rewrites.attention.native import native_results, on_offer
+from eqsat_fx.rewrites.attention.native import native_results, on_offer, suffices
 from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Parts, Scores, Weights
 from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
@@ -165,7 +165,7 @@ def bias_scores(term: Term, scores: Term) -> Term:
         parts, bias = (parts, mul(bias, -1)) if place == 0 else (_scaled(parts, -1), bias)
     added = parts.recipe.added or bounds(bias).low < -MODERATE
     bias = add(cast(parts.bias, term.dtype), bias) if parts.is_biased else bias
-    parts = _masked(parts, term.dtype, bias=bias)
+    parts = _masked(parts, term.dtype, bias=bias, sum_dtype=term.dtype)
     return _scores(parts.but(added=added or parts.may_be_lifted), f, term.dtype)
 
 
@@ -237,8 +237,8 @@ def cast_stage(term: Term, partial: Term) -> Term:
     where(precise, "the cast rounds more coarsely than the kernel would")
     if isinstance(partial.op, Weights):
         return parts.as_term(Weights, f.result, term.dtype).term
-    if term.dtype.itemsize < partial.dtype.itemsize:
-        parts = _masked(parts, term.dtype) if parts.is_biased else parts
+    if term.dtype.itemsize < partial.dtype.itemsize and parts.is_biased:
+        parts = _masked(parts, term.dtype, sum_dtype=term.dtype)
     return _scores(parts, f, term.dtype)
 
 
@@ -377,6 +377,7 @@ def fuse_learned_bias(attention: Term) -> Equalities:
         attention.device.type == "cpu" and parts.bias.term.requires_grad,
         "the kernel's own backward serves",
     )
+    worth(not suffices(parts), "our own kernel gives the bias its gradient")
     where(not setting.current().portable, "the CPU kernel gives a bias no gradient")
     where(parts.recipe.dead_rows == "nan", "a row of -inf must give 0")
     where(

@@ -1,6 +1,6 @@
 """Random calls of the C++ attention, against plain PyTorch in float64.
 
-`python -m tests.kernels.native_cases LIBRARY` tries a library that was built with other flags.
+`python -m tests.kernels.native_cases LIBRARY DTYPE` tries a library that was built with other flags.
 """
 
 import ctypes
@@ -27,6 +27,8 @@ class Case:
     keep: torch.Tensor | None = None
     queries: torch.Tensor | None = None
     keys: torch.Tensor | None = None
+    later_bias: torch.Tensor | None = None
+    later_keep: torch.Tensor | None = None
     cap: float = 0.0
     dropout: float = 0.0
     causal: bool = False
@@ -39,17 +41,21 @@ class Case:
     def ours(self, q, k, v, bias=None):
         q, k, v = map(packed, (q, k, v), (self.queries, self.keys, self.keys))
         style = self.scale, self.cap, self.dropout, self.causal, self.dead_rows
-        masks = bias, self.keep, self.queries, self.keys
+        bias = self.bias if bias is None else bias
+        masks = bias, self.keep, self.queries, self.keys, self.later_bias, self.later_keep
         return torch.ops.eqsat.trained_attention(q, k, v, *masks, self.seed, *style).transpose(1, 2)
 
     def reference(self, q, k, v, bias=None):
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
         scores = q @ k.mT * self.scale
         scores = scores.tanh() * self.cap if self.cap else scores
-        scores = scores if self.keep is None else scores.where(self.keep, 0)
-        scores = scores if bias is None else scores + bias
         shown = torch.ones_like(scores, dtype=torch.bool)
-        shown = shown.tril() if self.causal else shown
+        if self.later_bias is None:
+            scores = masked(scores, bias, self.keep)
+            shown = shown.tril() if self.causal else shown
+        else:
+            later = masked(scores, self.later_bias, self.later_keep)
+            scores = masked(scores, self.bias, self.keep).where(shown.tril(), later)
         shown = shown if self.keys is None else shown & self.keys[:, None, None]
         weights = torch.ops.aten._safe_softmax(scores.where(shown, -math.inf), -1)
         return packed((weights * self._noise() if self.dropout else weights) @ v, self.queries)
@@ -63,19 +69,28 @@ class Case:
         return (probe.ours(q, k, probe.v) > 0).double() / (1 - self.dropout)
 
     def results(self, function, dtype=None):
-        given = [x for x in (self.q, self.k, self.v, self.bias) if x is not None]
+        is_trained = self.bias is not None and self.later_bias is None
+        given = [self.q, self.k, self.v, *[self.bias] * is_trained]
         leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in given]
         out = function(*leaves)
-        incoming = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
+        incoming = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
+        incoming = incoming.to(self.q.dtype).to(out)
         return out, *torch.autograd.grad(out, leaves, incoming)
 
     def check(self):
-        tolerance = 3e-5 if self.q.dtype == torch.float32 else 1e-11
+        """Half precision has the error of float32, and one rounding."""
+        tolerance = 1e-11 if self.q.dtype == torch.float64 else 3e-5
         got, want = self.results(self.ours), self.results(self.reference, torch.float64)
         for name, ours, exact in zip(("result", "dq", "dk", "dv", "dbias"), got, want):
             reach = exact.abs().max().item() if exact.numel() else 0
             atol = tolerance * max(reach, 1)
-            torch.testing.assert_close(ours.double(), exact, atol=atol, rtol=0, msg=name)
+            rtol = torch.finfo(ours.dtype).eps / 2 * (ours.itemsize == 2)
+            torch.testing.assert_close(ours.double(), exact, atol=atol, rtol=rtol, msg=name)
+
+
+def masked(scores, bias, keep):
+    scores = scores if keep is None else scores.where(keep, 0)
+    return scores if bias is None else scores + bias
 
 
 def packed(x, live):
@@ -116,7 +131,15 @@ def drawn(seed, dtype):
         offsets = torch.arange(bias.size(3)) - torch.arange(bias.size(2))[:, None]
         hidden = rng.choice([bias > 9, bias > 0.5, (offsets - rng.choice([0, 40])).abs() > 20])
         case.bias = bias.masked_fill(hidden, -math.inf)
+        if dtype.itemsize == 2 and rng.random() < 0.4:
+            case.bias = case.bias.float() * 1.1
     case.keep = mask() < 1 if rng.random() < 0.4 else None
+    if case.bias is not None and case.causal and rng.random() < 0.5:
+        case.later_keep = rng.choice([None, mask() < 0])
+        case.later_bias = torch.tensor(-1e4, dtype=case.bias.dtype)
+        if dtype != torch.float64:  # a kept score would lose digits beside that mask
+            case.later_keep = mask() < 0
+            case.later_bias = case.later_bias.where(~case.later_keep, -math.inf)
     case.queries, case.keys = live(rows), live(keys)
     return case
 
@@ -124,4 +147,4 @@ def drawn(seed, dtype):
 if __name__ == "__main__":
     with mock.patch.object(attention, "library", lambda *_: ctypes.CDLL(sys.argv[1])):
         for seed in range(150):
-            drawn(seed, torch.float32).check()
+            drawn(seed, getattr(torch, sys.argv[2])).check()

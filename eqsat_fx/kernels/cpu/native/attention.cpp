@@ -2,6 +2,7 @@
 //
 // A block holds whole rows of scores. So the softmax and its backward are as accurate as eager's:
 // nothing is rescaled on the way, and nothing is saved but the operands.
+// Narrow operands are widened as they are read, and each result is rounded once.
 
 namespace {
 
@@ -20,11 +21,19 @@ struct Tensor {
   T* at(Size b, Size h, Size i) const { return data + b * batch + h * head + i * row; }
 };
 
+struct Masks {
+  Tensor<const Stored> narrow_bias;
+  Tensor<const Real> bias;  // absent if there is a narrow one
+  Tensor<const int8_t> keep;
+};
+
 // As attention.py lays it out.
 struct Call {
-  Tensor<const Real> q, k, v, bias;
-  Tensor<const int8_t> keep, live_queries, live_keys;
-  Tensor<Real> out, dq, dk, dv, dbias;  // in the backward, `out` is the incoming gradient
+  Tensor<const Stored> q, k, v;
+  Masks masks, later;
+  Tensor<const int8_t> live_queries, live_keys;
+  Tensor<Stored> out, dq, dk, dv;  // in the backward, `out` is the incoming gradient
+  Tensor<Real> dbias;
   const float* drawn;
   Size batch, heads, key_heads, rows, keys, given_rows, given_keys, depth, width;
   Size causal, dead_rows, threads;
@@ -89,6 +98,12 @@ struct Scratch {
 
 thread_local Scratch SCRATCH;
 
+// Keys or values, ready to multiply. If `narrow` has data, they are read from there instead.
+struct Operand {
+  Right wide;
+  Lying narrow{};
+};
+
 // One row of queries.
 struct Row {
   Size head, index, place;
@@ -112,7 +127,7 @@ class Head {
   // Its share of the blocks, if they are dealt out to `parts`.
   void forward(Size part, Size parts) {
     Span read = find_spans(part, parts);
-    Right k = across(c.k, c.depth, read, s.keys_across), v = plain(c.v, c.width, read, s.values);
+    Operand k = across(c.k, c.depth, read, s.keys_across), v = plain(c.v, c.width, read, s.values);
     Size most = std::min(rows, BLOCK);
     Real *q = s.queries.of(most * depth), *scores = s.scores.of(most * line);
     Real *results = s.results.of(most * width), factors[BLOCK];
@@ -143,9 +158,9 @@ class Head {
   void backward() {
     Span read = find_spans(0, 1);
     bool needs_scores = c.dq.data || c.dk.data || c.dbias.data;
-    Right k = across(c.k, c.depth, read, s.keys_across);
-    Right v = across(c.v, c.width, needs_scores ? read : Span{}, s.values_across);
-    Right along = thin || !c.dq.data ? k : plain(c.k, c.depth, read, s.keys);
+    Operand k = across(c.k, c.depth, read, s.keys_across);
+    Operand v = across(c.v, c.width, needs_scores ? read : Span{}, s.values_across);
+    Operand along = thin || !c.dq.data ? k : plain(c.k, c.depth, read, s.keys);
     Real *dk = sums(c.dk, depth, read, s.dk), *dv = sums(c.dv, width, read, s.dv);
     Size most = std::min(rows, BLOCK);
     Real *q = s.queries.of(most * depth), *incoming = s.incoming.of(most * width);
@@ -202,33 +217,70 @@ class Head {
     return x.at(queries.item, row.head, queries.start + row.index);
   }
 
-  // A mask's row at the keys of this sequence, gathered into `spare` unless it lies so.
-  template <class T, class Spare>
-  const T* mask(const Tensor<const T>& x, Row row, Size stop, Spare spare) const {
-    if (!x.data) return nullptr;
+  // How many keys `c.masks` are for.
+  Size diagonal(Row row) const { return c.causal ? keys.up_to(row.place) : keys.count; }
+
+  // A mask's row at some keys of this sequence.
+  template <class T, class To>
+  void gather_mask(const Tensor<const T>& x, Row row, Span span, To* to) const {
+    if (!x.data) return;
     const T* from = x.at(b, row.head, row.place);
-    if (x.step == 1 && !keys.places) return from + keys.first;
-    T* to = spare();
-    for (Size j = 0; j < stop; j++) to[j] = from[keys.place(j) * x.step];
-    return to;
+    Size j = span.first;
+    if (!x.step && span.size()) return std::fill(to + j, to + span.stop, To(*from));
+    if constexpr (!std::is_same_v<T, int8_t>)
+      for (; x.step == 1 && !keys.places && j + LANES <= span.stop; j += LANES)
+        store(to + j, load(from + keys.first + j));
+    for (; j < span.stop; j++) to[j] = from[keys.place(j) * x.step];
+  }
+
+  // A mask's row at the first `stop` keys, if it lies so. Otherwise null.
+  template <class T>
+  const T* in_place(const Tensor<const T>& x, Row row, Size stop) const {
+    bool lies_so = x.data && x.step == 1 && !keys.places && stop <= diagonal(row);
+    return lies_so ? x.at(b, row.head, row.place) + keys.first : nullptr;
   }
 
   const Real* bias(Row row, Size stop) const {
-    return mask(c.bias, row, stop, [&] { return s.bias.of(keys.count); });
+    if (!c.masks.bias.data && !c.masks.narrow_bias.data) return nullptr;
+    if (const Real* found = in_place(c.masks.bias, row, stop)) return found;
+    Real* to = s.bias.of(line);
+    Size middle = std::min(diagonal(row), stop);
+    auto half = [&](const Masks& masks, Span span) {
+      if (NARROW) gather_mask(masks.narrow_bias, row, span, to);
+      gather_mask(masks.bias, row, span, to);
+    };
+    half(c.masks, {0, middle});
+    half(c.later, {middle, stop});
+    return to;
   }
 
   const int8_t* keep(Row row, Size stop) const {
-    return mask(c.keep, row, stop, [&] { return s.keep.resize(keys.count), s.keep.data(); });
+    if (const int8_t* found = in_place(c.masks.keep, row, stop)) return found;
+    Size middle = std::min(diagonal(row), stop);
+    if (!c.masks.keep.data && (!c.later.keep.data || middle == stop)) return nullptr;
+    s.keep.assign(line, true);
+    gather_mask(c.masks.keep, row, {0, middle}, s.keep.data());
+    gather_mask(c.later.keep, row, {middle, stop}, s.keep.data());
+    return s.keep.data();
+  }
+
+  // Rows that share their bias have the same. Null if there is none.
+  const void* bias_address(const Masks& masks, Row row) const {
+    if (masks.narrow_bias.data) return masks.narrow_bias.at(b, row.head, row.place);
+    return masks.bias.data ? masks.bias.at(b, row.head, row.place) : nullptr;
   }
 
   // Without the keys at either end whose bias is too far below the row's greatest to count.
   Span shown(Row row, Size stop) const {
     const Real* added = bias(row, stop);
-    if (!added || !stop) return {0, stop};
+    if (!added) return {0, stop};
     Vec peaks = all(-INF);
     for (Size j = 0; j < stop; j += LANES)
       peaks = greater(leading(stop - j) ? load(added + j, stop - j) : peaks, peaks);
-    Real least = greatest(peaks) - HIDDEN;
+    Real peak = greatest(peaks), least = peak - HIDDEN;
+    bool has_later = stop < keys.count && bias_address(c.later, row);
+    if (has_later && peak <= -MODERATE) return shown(row, keys.count);
+    if (!stop) return {};
     auto hides = [&](Size j) { return total(load(added + j) < least ? Vec{} : all(1)) == 0; };
     Size first = 0;
     while (first + LANES <= stop && hides(first)) first += LANES;
@@ -242,13 +294,15 @@ class Head {
   Span find_spans(Size part, Size parts) {
     s.spans.resize(rows);
     Span read, last;
-    std::pair<const Real*, Size> known{nullptr, -1};
+    const void *known = nullptr, *known_later = nullptr;
+    Size known_stop = -1;
     for (Size start = part * BLOCK; start < rows; start += parts * BLOCK)
       for (Size r = start; r < std::min(start + BLOCK, rows); r++) {
         Row own = row(r);
-        Size stop = c.causal ? keys.up_to(own.place) : keys.count;
-        decltype(known) asked{c.bias.data ? c.bias.at(b, own.head, own.place) : nullptr, stop};
-        if (asked != known) last = shown(own, stop), known = asked;
+        const void *asked = bias_address(c.masks, own), *later = bias_address(c.later, own);
+        Size stop = diagonal(own);
+        if (asked != known || later != known_later || stop != known_stop) last = shown(own, stop);
+        known = asked, known_later = later, known_stop = stop;
         read = read.joined(s.spans[r] = last);
       }
     return read;
@@ -261,22 +315,25 @@ class Head {
   }
 
   // Keys or values, in rows of whole vectors.
-  Right plain(const Tensor<const Real>& x, Size size, Span read, Buffer& buffer) const {
-    const Real* from = x.at(keys.item, head, keys.start);
+  Operand plain(const Tensor<const Stored>& x, Size size, Span read, Buffer& buffer) const {
+    const Stored* from = x.at(keys.item, head, keys.start);
     Size padded = round_up(size, LANES);
-    if (x.step == 1 && size == padded && (thin || x.row == size)) return {from, x.row};
+    if (x.step == 1 && size == padded) {
+      if (NARROW && thin) return {{}, {from, x.row, 1}};
+      if (!NARROW && (thin || x.row == size)) return {{(const Real*)from, x.row}};
+    }
     Real* to = buffer.of(read.stop * padded);
     for (Size j = read.first; j < read.stop; j++)
       copy_padded(to + j * padded, from + j * x.row, x.row, x.step, size);
-    return {to, padded};
+    return {{to, padded}};
   }
 
   // The same as `against` takes them.
-  Right across(const Tensor<const Real>& x, Size size, Span read, Buffer& buffer) const {
+  Operand across(const Tensor<const Stored>& x, Size size, Span read, Buffer& buffer) const {
     if (thin) return plain(x, size, read, buffer);
-    Left from{x.at(keys.item, head, keys.start), x.row, x.step};
+    Lying from{x.at(keys.item, head, keys.start), x.row, x.step};
     Real* to = buffer.of(round_up(read.stop, PANEL) * size);
-    return transposed(from, size, read.first, read.stop, to);
+    return {transposed(from, size, read.first, read.stop, to)};
   }
 
   template <class T>
@@ -286,17 +343,26 @@ class Head {
   }
 
   // Each of some rows times each key.
-  void against(const Real* x, Size size, Right y, Size count, Span span, Real* to) const {
+  void against(const Real* x, Size size, Operand y, Size count, Span span, Real* to) const {
     Left left{x, round_up(size, LANES), 1};
-    if (thin) return dots(left, y, {to, line}, count, size, span.first, span.stop);
-    multiply(left, y, {to, line}, count, size, span.first, span.stop, false);
+    auto lying = [&](auto* data, Size row) {
+      dots(left, data, row, {to, line}, count, size, span.first, span.stop);
+    };
+    if (NARROW && y.narrow.data) lying(y.narrow.data, y.narrow.row);
+    else if (thin) lying(y.wide.data, y.wide.step);
+    else multiply(left, y.wide, {to, line}, count, size, span.first, span.stop, false);
   }
 
   // For each of some rows, its weighted sum over the keys.
-  void over(const Real* x, Right y, Size size, Size count, Span span, Real* to) const {
-    y.data += span.first * y.step;
+  void over(const Real* x, Operand y, Size size, Size count, Span span, Real* to) const {
+    Left left{x + span.first, line, 1};
     Result result{to, round_up(size, LANES)};
-    multiply({x + span.first, line, 1}, y, result, count, span.size(), 0, size, false);
+    if (NARROW && y.narrow.data) {
+      y.narrow.data += span.first * y.narrow.row;
+      return weighted(left, y.narrow, result, count, span.size(), size);
+    }
+    y.wide.data += span.first * y.wide.step;
+    multiply(left, y.wide, result, count, span.size(), 0, size, false);
   }
 
   static void clear_around(Span own, Span span, Real* x) {
@@ -305,22 +371,22 @@ class Head {
     std::fill(x + own.stop, x + span.stop, Real(0));
   }
 
-  static void write(Real* to, const Real* from, Size size, Real factor) {
+  static void write(Stored* to, const Real* from, Size size, Real factor) {
     for (Size i = 0; i < size; i += LANES) store(to + i, load(from + i) * factor, size - i);
   }
 
-  Real* sums(const Tensor<Real>& x, Size size, Span read, Buffer& buffer) const {
+  Real* sums(const Tensor<Stored>& x, Size size, Span read, Buffer& buffer) const {
     if (!x.data) return nullptr;
     Real* to = buffer.of(read.size() * size);
     std::fill_n(to, read.size() * size, Real(0));
     return to;
   }
 
-  void write_sums(const Tensor<Real>& x, Size size, Span read, const Real* from) const {
+  void write_sums(const Tensor<Stored>& x, Size size, Span read, const Real* from) const {
     for (Size j = 0; j < keys.count; j++) {
-      Real* to = x.at(keys.item, head, keys.start + j);
+      Stored* to = x.at(keys.item, head, keys.start + j);
       prefetch<true>(to, AHEAD * x.row, size);
-      if (j < read.first || j >= read.stop) std::fill_n(to, size, Real(0));
+      if (j < read.first || j >= read.stop) std::fill_n(to, size, Stored(0));
       else write(to, from + (j - read.first) * round_up(size, LANES), size, 1);
     }
   }
@@ -353,6 +419,24 @@ class Head {
     }
     for (; j + LANES <= own.stop; j += LANES) score(j, LANES);
     if (j < own.stop) score(j, own.stop - j);
+    Real peak = greatest(peaks);
+    bool is_coarse = NARROW && c.masks.narrow_bias.data && c.dead_rows != AS_TORCH;
+    return is_coarse && std::abs(peak) > MODERATE ? absorbed(own, added, x) : peak;
+  }
+
+  // Eager adds a narrow bias in its own dtype, where a large one leaves little or nothing of a
+  // score. That decides a wholly masked row. A sum that would overflow stays as it is.
+  static Real absorbed(Span own, const Real* added, Real* x) {
+    Vec peaks = all(-INF);
+    for (Size j = own.first; j < own.stop; j += LANES) {
+      Stored rounded[LANES];
+      Vec y = load(x + j), mask = load(added + j, own.stop - j);
+      store(rounded, y);
+      Vec sum = load(rounded);
+      y = ((mask < -MODERATE) | (mask > MODERATE)) & (-INF < sum) & (sum < INF) ? sum : y;
+      store(x + j, y);
+      peaks = greater(y, peaks);
+    }
     return greatest(peaks);
   }
 

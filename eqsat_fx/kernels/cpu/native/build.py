@@ -12,7 +12,13 @@ import torch
 from eqsat_fx import internals
 from eqsat_fx.warning import KernelWarning
 
-REALS = {torch.float32: "float", torch.float64: "double"}
+TYPES = {
+    torch.float32: ("float", "float"),
+    torch.float64: ("double", "double"),
+    torch.bfloat16: ("float", "Narrow<BFloat16>"),
+    torch.float16: ("float", "Narrow<Float16>"),
+}
+"""What a kernel computes in, and what its tensors hold."""
 _PARTS = {
     "attention": ("vectors.h", "random.h", "tiles.h", "matmul.h", "attention.cpp"),
     "product": (
@@ -25,7 +31,8 @@ _PARTS = {
 
 def source(name: str, dtype: torch.dtype) -> str:
     texts = (files(__package__).joinpath(part).read_text("utf-8") for part in _PARTS[name])
-    return "\n".join([f"#define REAL {REALS[dtype]}", *texts])
+    real, stored = TYPES[dtype]
+    return "\n".join([f"#define REAL {real}", f"#define STORED {stored}", *texts])
 
 
 @cache
