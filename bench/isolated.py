@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import eqsat_fx
 from bench.catalogue import build
 from bench.peers import RUNTIMES, use_threads
 from bench.step import Step
@@ -35,6 +36,7 @@ def status_megabytes(field):
 def usage():
     """Fills a dict with the block's seconds and its peak resident MB above the start (Linux)."""
     gc.collect()
+    eqsat_fx.release_memory()
     Path("/proc/self/clear_refs").write_text("5")  # restarts this process's high-water mark
     used, resident, start = {}, status_megabytes("VmRSS"), time.perf_counter()
     yield used

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from eqsat_fx.api.exploring import explore
     from eqsat_fx.api.optimizing import Result, optimize
     from eqsat_fx.backend import reports
+    from eqsat_fx.kernels.cpu.native.buffers import release_memory
     from eqsat_fx.report import Report
     from eqsat_fx.rewrites.laws.equations import rule
     from eqsat_fx.rewrites.laws.trials import FalseRuleError
@@ -29,6 +30,7 @@ _HOMES = {
     "explore": "api.exploring",
     "local_target": "rewrites.target.local",
     "optimize": "api.optimizing",
+    "release_memory": "kernels.cpu.native.buffers",
     "reports": "backend",
     "rule": "rewrites.laws.equations",
 }
@@ -42,6 +44,7 @@ __all__ = [
     "explore",
     "local_target",
     "optimize",
+    "release_memory",
     "reports",
     "rule",
 ]

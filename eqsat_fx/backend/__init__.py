@@ -81,6 +81,7 @@ def _compiler(
         forward=partial(stage, compilation.forward_stage),
         joint=partial(stage, compilation.joint_stage),
         accurate=ours.numerics != "fast",
+        keeps_buffers=compilation.keeps_buffers,
     )
 
     is_watched = not compilation.training and may_drop(module.graph)

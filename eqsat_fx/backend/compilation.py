@@ -48,6 +48,7 @@ class Compilation:
             self.device = main_device(module.graph)
             self.target = target_for(self.device, options.described, runs_here=True)
         self.options = replace(options, target=self.target)
+        self.keeps_buffers = self.device.type == "cpu" and "native" in self.target.kernels
         self.training = torch.is_grad_enabled() and any(
             t.requires_grad
             for t in tensors_in([value_of(x) for x in module.graph.output_node().all_input_nodes])

@@ -14,6 +14,7 @@ from eqsat_fx.backend import patterns
 from eqsat_fx.backend.barriers import add_barriers
 from eqsat_fx.backend.decompositions import shielded
 from eqsat_fx.backend.fold_barriers import add_fold_barriers
+from eqsat_fx.backend.kept_buffers import KeepBuffers
 from eqsat_fx.backend.lone_results import unwrap_lone_results
 from eqsat_fx.backend.long_sums import add_up_as_computed
 from eqsat_fx.backend.recomputation import recomputing_pays
@@ -103,7 +104,13 @@ class Handover:
             raise self._cause
 
     def prepared(
-        self, patches: Mapping[str, Any], *, forward: Run, joint: Run, accurate: bool
+        self,
+        patches: Mapping[str, Any],
+        *,
+        forward: Run,
+        joint: Run,
+        accurate: bool,
+        keeps_buffers: bool,
     ) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
         """The compiler. Whatever it needs of torch before our passes run is looked up here."""
         compile_fx = inductor.compiler()
@@ -150,6 +157,8 @@ class Handover:
             theirs = patches.get(hook, getattr(config, hook))
             # Inductor decides when to run the first pass by whether it has an identity.
             patches[hook] = kind(theirs, ours, partial(self._identity, lasting=ours is forward))
+        if keeps_buffers and getattr(config, inductor.SCHEDULER_HOOK, "absent") is None:
+            patches.setdefault(inductor.SCHEDULER_HOOK, KeepBuffers())
         with config.patch(patches):
             table = decompositions()
         keywords: dict[str, Any] = {"config_patches": patches, "decompositions": table}

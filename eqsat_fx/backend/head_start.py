@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from eqsat_fx.backend.compilation import Compilation
+from eqsat_fx.backend.kept_buffers import makes_large_buffers
 from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
 from eqsat_fx.kernels.cpu.native.build import TYPES, begin_building
@@ -43,6 +44,8 @@ class HeadStart:
                 begin_building("attention", dtype, self._threads)
         if compilation.target.rates.native and compilation.target.has("native", torch.float32):
             begin_building("product", torch.float32, self._threads)
+        if compilation.keeps_buffers and makes_large_buffers(graph):
+            begin_building("buffers", torch.float32, self._threads)
 
     def wait(self) -> None:
         """Or Inductor would repeat the work, and a fork would inherit its locks."""

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from ctypes import CDLL
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ TENSOR_FUNCTION_MODULES = (
 )
 """Modules whose functions do nothing but call ATen operators."""
 
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 real_tensors = _disable_current_modes
 whole_operators = no_python_dispatcher
 """Inside a compile, Python would otherwise take operators such as upsampling apart."""
@@ -229,10 +231,13 @@ def compiled_library(source: str, builder: Executor | None = None) -> Callable[[
         known = inspect.signature(CppCodeCache.load_async).parameters
         unprobed: dict[str, Any] = {"needs_vec_isa": False} if "needs_vec_isa" in known else {}
         keyed = f"// {torch.backends.cpu.get_cpu_capability()}\n{source}"
-        submit = (lambda build: builder.submit(attempt, build)) if builder else None
-        return CppCodeCache.load_async(
-            keyed, submit_fn=submit, extra_flags=("-O2", "-g0"), **unprobed
+        flags = (
+            "-O2",
+            "-g0",
+            *([f"-L{Path(torch.__file__).with_name('lib')}", "-lc10"] if "<c10/" in source else ()),
         )
+        submit = (lambda build: builder.submit(attempt, build)) if builder else None
+        return CppCodeCache.load_async(keyed, submit_fn=submit, extra_flags=flags, **unprobed)
 
 
 def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import fx
 from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
 from torch._inductor import config, custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -14,6 +15,9 @@ __all__ = ["CustomGraphPass", "config", "should_bundle_autograd_cache"]
 
 InferenceAware: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
 """torch 2.11 has no such passes."""
+SCHEDULER_HOOK = "_pre_fusion_custom_pass"
+SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass)
+"""What a pass of the scheduler must be for its result to be cached."""
 
 
 @cache
@@ -61,3 +65,12 @@ def probe_instruction_sets() -> None:
 def recomputing_operands() -> AbstractContextManager[Any]:
     """Lets the partitioner compute again a value that a library kernel of the backward reads."""
     return torch._functorch.config.patch(ban_recompute_materialized_backward=False)
+
+
+def being_generated() -> tuple[fx.Graph, Callable[[str], object] | None]:
+    """In a pass of the scheduler: the graph, and what adds a line to the head of its Python."""
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+    from torch._inductor.virtualized import V
+
+    code = getattr(V.graph, "wrapper_code", None)
+    return V.graph.graph, code.header.writeline if type(code) is PythonWrapperCodegen else None

@@ -18,10 +18,8 @@ from eqsat_fx.timings import Timings, cache_folder
 aten = torch.ops.aten
 STEP, LEAD_STEP, FINE_STEP = 2, math.sqrt(2), 2 ** (1 / 16)
 """Rates are rounded to the reference's times a power of the first, so that noise seldom moves one.
-oneDNN's lead over torch's matmul is rounded to a power of the second. Its lag, and our own lead over
-the better of the two, are rounded to a power of the third."""
-PASSES = 2
-"""The best counts. They lie apart in time, so a short burst of other work spoils only one."""
+oneDNN's lead over torch's matmul is rounded to a power of the second. Its lag, and our own lead
+over the better of the two, are rounded to a power of the third."""
 _LONG_ENOUGH = 1e-3
 """Seconds of a kernel whose launch does not count."""
 _SIGMOID = 26
@@ -88,8 +86,9 @@ def _best(target: Target, device: torch.device) -> dict[str, float]:
             alone.submit(torch.get_num_threads).result()  # or its first kernel would reset that
             alone.submit(torch.set_num_threads, 1).result()
             torch.set_num_threads(threads)  # for threads that start later
-        passes = [alone.submit(_arithmetic, target, device).result() for _ in range(PASSES)]
-        passes.append(alone.submit(_layers, target, device).result())
+        # The best pass counts. The first may share its core with the build, which `_layers` awaits.
+        parts = _arithmetic, _layers, _arithmetic
+        passes = [alone.submit(part, target, device).result() for part in parts]
         passes = [{name: rate * target.threads for name, rate in x.items()} for x in passes]
         passes += [each.submit(_memory, device).result() for each in (alone, team)]
     return {name: max(x.get(name, 0) for x in passes) for found in passes for name in found}

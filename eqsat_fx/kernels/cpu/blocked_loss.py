@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eqsat_fx.kernels.cpu.native.buffers import new_empty
+
 CPU_ROWS, GPU_ROWS = 512, 2048
 """In a block. With fewer, reading the weight and adding to its gradient outweigh the matmuls."""
 LEAST_BLOCK = 1 << 20
@@ -80,7 +82,7 @@ class _Pass:
     ) -> None:
         self.hidden, self.weight, self.bias = operands
         self.dhidden, self.dweight, self.dbias = (
-            x.new_zeros(x.shape, dtype=wide) if needed else None
+            new_empty(x, *x.shape, dtype=wide).zero_() if needed else None
             for x, needed in zip(operands, wanted, strict=True)
         )
         self.wide, self.onednn = wide, onednn and self.hidden.dtype == wide == torch.float32
@@ -93,7 +95,7 @@ class _Pass:
         step = block_rows(count, classes, self.hidden.device)
         gradients = [x for x in (self.dhidden, self.dweight, self.dbias) if x is not None]
         losses = self.hidden.new_zeros(count, 1, dtype=self.wide)
-        buffers = losses.new_empty(1 + (given.cap is not None), step, classes)
+        buffers = new_empty(losses, 1 + (given.cap is not None), step, classes)
         for rows in _pieces(count, step):
             own, blocks = given.block(rows), buffers[:, : rows.stop - rows.start]
             hidden, logp, squashed = self.hidden[rows].contiguous(), blocks[0], blocks[-1]

@@ -26,6 +26,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eqsat_fx.kernels.cpu.native.buffers import new_empty
 from eqsat_fx.kernels.cpu.native.build import TYPES, library
 
 DEAD_ROWS = ("nan", "zero", "kernel")
@@ -102,7 +103,7 @@ def _launch(name: str, inputs: Sequence[Any], results: Sequence[Tensor | None]) 
 
 
 def _result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(q.size(0), q.size(2), q.size(1), v.size(3))
+    return new_empty(q, q.size(0), q.size(2), q.size(1), v.size(3))
 
 
 def _forward(*inputs: Any) -> Tensor:
@@ -115,7 +116,7 @@ def _gradients(grad: Tensor, wanted: Sequence[int], *inputs: Any) -> list[Tensor
     """Those of q, k and v have the heads of a row side by side, as a projection makes them."""
 
     def blank(x: Tensor) -> Tensor:
-        return x.new_empty(x.size(0), x.size(2), x.size(1), x.size(3)).transpose(1, 2)
+        return new_empty(x, x.size(0), x.size(2), x.size(1), x.size(3)).transpose(1, 2)
 
     return [blank(inputs[i]) if i < 3 else inputs[i].new_empty(inputs[i].shape) for i in wanted]
 

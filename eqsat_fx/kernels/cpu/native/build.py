@@ -26,6 +26,7 @@ _PARTS = {
         *("thin.h", "direct.h", "winograd.h", "product.cpp"),
     ),
     "dropout": ("vectors.h", "random.h", "dropout.cpp"),
+    "buffers": ("buffers.cpp",),
 }
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from eqsat_fx.kernels.cpu.native import buffers
 from eqsat_fx.kernels.cpu.native.build import library
 from eqsat_fx.kernels.epilogues import parse
 
@@ -133,7 +134,7 @@ def _planned(
 def _launch(plan: _Plan, operands: Sequence[Tensor]) -> list[Tensor]:
     """`operands` are the left one, two right ones and the extras."""
     call, program, shape = plan
-    results = [torch.empty(shape, dtype=torch.float32, device=_CPU) for _ in program.stores]
+    results = [buffers.empty(shape, torch.float32) for _ in program.stores]
     if 0 in shape:
         return results
     addresses = [x.data_ptr() for x in (*operands, *results)]

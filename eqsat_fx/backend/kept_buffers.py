@@ -1,0 +1,32 @@
+"""Has Inductor's generated code take its large buffers from our allocator."""
+
+from contextlib import suppress
+from typing import Any
+
+from torch import fx
+
+from eqsat_fx.fx.values import tensors_in, value_of
+from eqsat_fx.internals import inductor
+from eqsat_fx.kernels.cpu.native import buffers
+from eqsat_fx.warning import MOVED
+
+
+def makes_large_buffers(graph: fx.Graph) -> bool:
+    made = tensors_in([value_of(x) for x in graph.nodes if x.op.startswith("call")])
+    sizes = (x.numel() * x.dtype.itemsize for x in made if x.is_cpu)
+    return any(type(size) is not int or size >= buffers.LEAST for size in sizes)
+
+
+class KeepBuffers(inductor.SchedulerPass):
+    """No earlier hook can reach the head of the code."""
+
+    def __call__(self, nodes: list[Any]) -> list[Any]:
+        with suppress(*MOVED):  # the code is right without it
+            graph, add_line = inductor.being_generated()
+            if add_line and makes_large_buffers(graph):
+                add_line(f"from {buffers.__name__} import empty_strided_cpu")
+        return nodes
+
+    def uuid(self) -> str:
+        """Our other passes key the caches."""
+        return __name__
