@@ -18,7 +18,8 @@ from eqsat_fx.kernels.cpu.native.build import TYPES, begin_building
 
 LEAST_NODES = 100
 """A smaller graph is soon optimized, and may need no C++ kernel at all."""
-_OF_ATTENTION = ("softmax", "scaled_dot_product_attention")
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
+_MOST_STEPS = 12
 
 
 class HeadStart:
@@ -52,5 +53,28 @@ class HeadStart:
 
 def _attention_dtypes(graph: fx.Graph) -> set[torch.dtype]:
     """A guess. If it is wrong, the kernel is built later, or for nothing."""
-    signs = (x for x in graph.nodes if getattr(x.target, "__name__", x.target) in _OF_ATTENTION)
-    return {x.dtype for x in tensors_in([value_of(x) for x in signs])} & TYPES.keys()
+    found = [_dtype(_scores(x)) for x in graph.nodes if _name(x) == "softmax"]
+    for call in graph.nodes:
+        if _name(call) == "scaled_dot_product_attention" and (dtype := _dtype(call)):
+            # With dropout, torch spells it out in float32 at least.
+            drops = call.kwargs.get("dropout_p", call.args[4] if len(call.args) > 4 else 0)
+            found.append(torch.promote_types(dtype, torch.float32) if drops else dtype)
+    return {x for x in TYPES if x in found}
+
+
+def _scores(softmax: fx.Node) -> fx.Node:
+    """The product that it reads, which may be narrower. Failing that, itself."""
+    node = softmax
+    for _ in range(_MOST_STEPS):
+        node = next((x for x in node.all_input_nodes if _dtype(x) in TYPES), node)
+        if _name(node) in _PRODUCTS:
+            return node
+    return softmax
+
+
+def _name(node: fx.Node) -> object:
+    return getattr(node.target, "__name__", node.target)
+
+
+def _dtype(node: fx.Node) -> torch.dtype | None:
+    return next((x.dtype for x in tensors_in(value_of(node))), None)

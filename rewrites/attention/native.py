@@ -23,8 +23,8 @@ from eqsat_fx.rewrites.attention.kernel_calls import (
 from eqsat_fx.rewrites.attention.masks import (
     Masking,
     at_the_diagonal,
-    is_hidden_above_diagonal,
     is_added_in,
+    is_hidden_above_diagonal,
     is_training,
     stored,
     up_to_diagonal,

@@ -4,6 +4,7 @@ from uuid import uuid4
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._inductor.cpp_builder import CppBuilder
 
 from eqsat_fx import internals
@@ -39,6 +40,25 @@ def test_attention_is_built_ahead_for_a_graph_that_looks_like_it(monkeypatch):
         with torch._inductor.config.patch(fx_graph_cache=False):
             torch.compile(function, backend="eqsat", options={"strict": True})(x, x)
         assert begun == [("attention", dtype) for dtype in expected]
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (lambda x: (x @ x / 2 + x).softmax(-1, dtype=torch.float32), torch.bfloat16),
+        (lambda x: F.scaled_dot_product_attention(x, x, x), torch.bfloat16),
+        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), torch.float32),
+    ],
+)
+def test_under_autocast_it_is_built_for_the_dtype_of_the_products(function, dtype):
+    def backend(module, inputs):
+        guesses.append(head_start._attention_dtypes(module.graph))
+        return module
+
+    guesses = []
+    with torch.autocast("cpu"):
+        torch.compile(function, backend=backend)(torch.randn(1, 1, 4, 4))
+    assert guesses == [{dtype}]
 
 
 def test_a_build_that_failed_ahead_is_tried_again(monkeypatch):

@@ -1,6 +1,6 @@
 """Random calls of the C++ attention, against plain PyTorch in float64.
 
-`python -m tests.kernels.native_cases LIBRARY DTYPE` tries a library that was built with other flags.
+`python -m tests.kernels.native_cases LIBRARY DTYPE` tries a library built with other flags.
 """
 
 import ctypes
