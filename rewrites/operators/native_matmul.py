@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from eqsat_fx.kernels.epilogues import Epilogue, parse
+from eqsat_fx.kernels.epilogues import FLOATS, Epilogue, parse
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.contraction import Plan
@@ -21,6 +21,8 @@ from eqsat_fx.rewrites.terms.term import Matmul, Term, Work
 
 LEAST_WORK = 1 << 17
 """Multiplications that may pay for a call."""
+_SURE = 2
+"""The least lead over torch in half precision, whose rate is known only within such a factor."""
 _CALLS = 3
 """A call from Python, in those of a library kernel."""
 _PACKING = 8
@@ -36,18 +38,22 @@ _STRIP = 64
 
 def has_native_matmul(product: Term, plan: Plan) -> bool:
     known, size = setting.current(), plan.matmul
-    is_timed = known.target.on(product.device).rates.native is not None
-    fits = product.dtype == torch.float32 and not known.differentiable
+    rates = known.target.on(product.device).rates
+    if rates.native is None or product.dtype not in FLOATS or known.differentiable:
+        return False
+    is_ahead = product.dtype == torch.float32 or rates.native >= _SURE * rates.matmul(product.dtype)
     is_large = size.batch * size.m * size.n * size.k >= LEAST_WORK
-    return is_timed and fits and is_large and has_native("product", product)
+    return is_ahead and is_large and has_native("product", product)
 
 
-def _lead(rows: float) -> float:
+def _lead(rows: float, dtype: torch.dtype) -> float:
     """Over torch's matmul, whose copy of the weights counts the more the fewer rows there are."""
     rates = setting.current().target.rates
     assert rates.native is not None
     thin = min(THIN_ROWS / max(rows, 1), 1)
-    return (thin * (rates.native_thin or rates.native) + (1 - thin) * rates.native) / rates.float32
+    return (thin * (rates.native_thin or rates.native) + (1 - thin) * rates.native) / rates.matmul(
+        dtype
+    )
 
 
 @dataclass(frozen=True)
@@ -72,15 +78,18 @@ class NativeMatmul(MatmulEpilogue):
 
     def kernel_work(self, term: Term, size: Matmul) -> Work:
         numel, lanes = hint(self.signature.numel), setting.current().target.vector_bytes // 4
-        rate = _lead(size.m) * (1 + self.is_packed * _PACKING / max(size.m, THIN_ROWS))
+        rate = _lead(size.m, term.operands[0].dtype) * (
+            1 + self.is_packed * _PACKING / max(size.m, THIN_ROWS)
+        )
         steps = [step.function for step in parse(self.epilogue).steps.values()]
         each: float = sum(min(steps_of(name), _SLOWEST_STEP) for name in steps)
         each += HANDLING * max(1 - size.k / _TIMED_DEPTH, 0) * max(_STRIP / max(size.n, 1), 1)
+        stored = [parse(self.epilogue).dtype_of(x, term.operands[0].dtype) for x in self.results]
         return Work(
             (size._replace(n=-(-size.n // lanes) * lanes, rate=rate),) * self.products,
             operations=numel * each,
             read=sum(operand.nbytes for operand in term.operands),
-            written=4 * numel * len(self.results),
+            written=numel * sum(x.itemsize for x in stored),
             calls=_CALLS,
         )
 
@@ -95,8 +104,11 @@ def native_matmul(
 ) -> dict[str, Indexed]:
     """A term for each of the kernel's values that is `storable`."""
     dtypes = {x.dtype for x in operands} | {step.dtype for step in epilogue.steps.values()}
-    require(dtypes <= {torch.float32, torch.bool}, "a step is in half precision")
-    are_frozen = all(w.term.facts.frozen for w in operands[1 : 1 + products])
+    own = operands[0].dtype
+    require(dtypes <= {own, torch.float32, torch.bool}, "a step is in another half precision")
+    are_frozen = own == torch.float32 and all(
+        w.term.facts.frozen for w in operands[1 : 1 + products]
+    )
     is_batched = kind is NativeMatmul and plan.batch  # a convolution's images share its filters
     is_matrix = not is_batched and isinstance(extent(plan.n), int)
     kind = partial(kind, is_packed=setting.current().freezing and are_frozen and is_matrix)

@@ -5,16 +5,17 @@ import math
 import pytest
 import torch
 
-from eqsat_fx.kernels.cpu.native.product import FUNCTIONS
-from eqsat_fx.kernels.epilogues import ARITY
+from eqsat_fx.kernels.cpu.native.steps import FUNCTIONS
+from eqsat_fx.kernels.epilogues import ARITY, FLOATS
 from tests.kernels.calls import MEANINGS
 from tests.kernels.product_cases import RESIDUAL, check_convolution, check_matmul, ours
 
 
 @pytest.mark.parametrize("check", [check_matmul, check_convolution])
-def test_it_equals_float64_on_odd_sizes_strides_and_empty_tensors(check):
-    for seed in range(400):
-        check(seed)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_it_equals_float64_on_odd_sizes_strides_and_empty_tensors(check, dtype):
+    for seed in range(300 if dtype == torch.float32 else 60):
+        check(seed, dtype)
 
 
 def test_it_has_every_function_of_an_epilogue():
@@ -94,6 +95,7 @@ def test_any_number_of_threads_gives_the_same_bits(request):
 SQUARE = torch.zeros(4, 4)
 WRONG = {
     "float32": (SQUARE.double(), [SQUARE.double()], [], "-> p0"),
+    "differ in dtype": (SQUARE, [SQUARE.half()], [], "-> p0"),
     "is expected": (SQUARE, [torch.zeros(5, 4)], [], "-> p0"),
     "is expected$": (SQUARE, [SQUARE], [], "-> p0", 4),
     "no matrix": (SQUARE[0], [SQUARE], [], "-> p0"),

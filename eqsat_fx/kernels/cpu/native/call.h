@@ -10,12 +10,16 @@ struct Matrix {
   T* at(Size b, Size i, Size j) const {
     return (T*)data + b * batch + i * row + j * step;
   }
-  Left from(Size b, Size i, Size j) const { return {at(b, i, j), row, step}; }
+  Lying from(Size b, Size i, Size j) const { return {at<Stored>(b, i, j), row, step}; }
 };
 
 // An extra operand or a result, and its block in the epilogue.
 struct Operand : Matrix {
-  Size block, is_bool;
+  Size block;
+  enum : Size { REAL_VALUES, NARROW_VALUES, FLAGS } kind;
+
+  // Steps can read and write it where it lies.
+  bool is_plain() const { return step == 1 && kind == REAL_VALUES; }
 };
 
 struct Call {
@@ -69,14 +73,15 @@ struct EarlySteps {
       if (function == RELU) {
         rectifies = true;
       } else if (function == ADD && addends.size() < 2 && 0 <= other && other < c.extras &&
-                 extras[other].step == 1 && !extras[other].is_bool) {
+                 extras[other].is_plain()) {
         addends.push_back(extras + other);
       } else {
         break;
       }
       count++, block = result;
     }
-    if (c.products == 1 && count == c.steps && c.stores == 1 && stores->block == block)
+    if (c.products == 1 && count == c.steps && c.stores == 1 && stores->block == block &&
+        stores->is_plain())
       only_store = stores;
   }
 
@@ -112,7 +117,7 @@ class Blocks {
   // GCC drops a call to a function that only prefetches.
   INLINE void prefetch_operands(Span some, Span strip) const {
     for (const Operand *x = c.operands(), *end = x + c.extras + c.stores; x < end; x++)
-      if (x->row && x->step == 1 && !x->is_bool) {
+      if (x->row && x->is_plain()) {
         const Real* row = x->at(b, some.first, strip.first);
         for (Size i = 0; i < some.size; i++, row += x->row)
           for (Size j = 0; j < strip.size; j += 16) __builtin_prefetch(row + j, 0, 2);
@@ -140,39 +145,45 @@ class Blocks {
       const bool is_extra = x < stores;
       if (!is_extra && x->block < c.products + c.extras) continue;
       const bool is_known = taken && x->block == early.block;
-      const bool is_whole = strip.size % LANES == 0 && x->step == 1 && !x->is_bool && !is_known;
+      const bool is_whole = strip.size % LANES == 0 && x->is_plain() && !is_known;
       values[x->block] =
           is_whole ? Result{x->at(b, some.first, strip.first), x->row} : block(x->block);
       for (Size i = 0; is_extra && !is_whole && i < some.size; i++)
         read(*x, some.first + i, strip, block(x->block).data + i * STRIP);
     }
     for (Size i = taken; i < c.steps; i++) take(c.epilogue[i], values, some.size, strip.size);
-    for (const Operand* x = stores; x < end; x++) {
-      const Result from = values[x->block], to{x->at(b, some.first, strip.first), x->row};
-      for (Size i = 0; from.data != to.data && i < some.size; i++)
-        for (Size j = 0; j < strip.size; j += LANES)
-          store(to.data + i * to.row + j, load(from.data + i * from.row + j), strip.size - j);
-    }
+    for (const Operand* x = stores; x < end; x++)
+      NARROW && !x->is_plain() ? write<Stored>(*x, some, strip) : write<Real>(*x, some, strip);
   }
 
  private:
   const EarlySteps early;
   Result* values;  // Of the epilogue. Each lies in its block, or in an operand.
 
+  template <class T>
+  INLINE void write(const Operand& x, Span some, Span strip) const {
+    const Result from = values[x.block];
+    T* to = x.at<T>(b, some.first, strip.first);
+    for (Size i = 0, apart = x.row; (void*)from.data != to && i < some.size; i++)
+      for (Size j = 0; j < strip.size; j += LANES)
+        store(to + i * apart + j, load(from.data + i * from.row + j), strip.size - j);
+  }
+
   INLINE void read(const Operand& x, Size row, Span strip, Real* to) const {
     const Size count = strip.size, step = x.step;
-    if (x.is_bool) {
-      const int8_t* from = x.at<int8_t>(b, row, strip.first);
-      if (step != 1)
-        for (Size j = 0; j < count; j++) to[j] = from[j * step] != 0;
-      for (Size j = 0; step == 1 && j < count; j += LANES)
-        store(to + j, widened(load<Bytes>(from + j, count - j)) ? all(1) : Vec{});
-    } else if (const Real* from = x.at(b, row, strip.first); step == 1 || step == 0) {
-      for (Size j = 0; j < count; j += LANES)
+    auto numbers = [&](const auto* from) {
+      if (step != 1 && step != 0)
+        for (Size j = 0; j < count; j++) to[j] = from[j * step];
+      for (Size j = 0; (step == 1 || step == 0) && j < count; j += LANES)
         store(to + j, step ? load(from + j, count - j) : all(*from));
-    } else {
-      for (Size j = 0; j < count; j++) to[j] = from[j * step];
-    }
+    };
+    if (x.kind == Operand::REAL_VALUES) return numbers(x.at(b, row, strip.first));
+    if (x.kind == Operand::NARROW_VALUES) return numbers(x.at<Stored>(b, row, strip.first));
+    const int8_t* from = x.at<int8_t>(b, row, strip.first);
+    if (step != 1)
+      for (Size j = 0; j < count; j++) to[j] = from[j * step] != 0;
+    for (Size j = 0; step == 1 && j < count; j += LANES)
+      store(to + j, widened(load<Bytes>(from + j, count - j)) ? all(1) : Vec{});
   }
 };
 

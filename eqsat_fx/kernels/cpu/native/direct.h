@@ -84,7 +84,7 @@ class Task : Blocks {
  private:
   const Span rows, columns;
   const Size strips = parts_of(columns.size, STRIP), taps = c.window.taps();
-  const bool copies_left = c.left.step != 1 || c.window.channels;
+  const bool copies_left = NARROW || c.left.step != 1 || c.window.channels;
   Size run_length;
   Right right[2];
   Fetcher ahead[2];
@@ -100,8 +100,8 @@ class Task : Blocks {
       for (Size p = 0; p < c.products; p++)
         for (Size n = 0; n < strip(s).size; n += DOTS)
           for (Size i = 0; i < rows.size; i++)
-            dots(c.left.at(b, rows.first + i, 0), c.right[p].at(b, 0, strip(s).first + n),
-                 c.right[p].step, std::min(DOTS, strip(s).size - n), c.depth,
+            dots(c.left.from(b, rows.first + i, 0).data,
+                 c.right[p].from(b, 0, strip(s).first + n).data, c.right[p].step, std::min(DOTS, strip(s).size - n), c.depth,
                  blocks + p * BLOCK_SIZE + i * STRIP + n);
       finish(rows, strip(s));
     }
@@ -118,8 +118,9 @@ class Task : Blocks {
                          c.depth, columns.size, {sums + p * rows.size * width, width});
     for (Size s = 0; s < strips; s++) {
       for (Size p = 0; p < c.products; p++)
-        copy_matrix({sums + p * rows.size * width + s * STRIP, width, 1}, rows.size, STRIP,
-                    blocks + p * BLOCK_SIZE, STRIP);
+        for (Size i = 0; i < rows.size; i++)
+          std::copy_n(sums + (p * rows.size + i) * width + s * STRIP, STRIP,
+                      block(p).data + i * STRIP);
       finish(rows, strip(s));
     }
   }
@@ -153,11 +154,12 @@ class Task : Blocks {
 
   // These two say where the rows of the left operand lie, and how a sum goes through them.
   void lay_out(Span depth) {
-    Left left = c.left.from(b, rows.first, depth.first);
+    const Lying given = c.left.from(b, rows.first, depth.first);
+    Left left{(const Real*)given.data, given.row, 1};
     if (copies_left) {
       const Size apart = round_up(depth.size, 32) + 16;  // so rows spread over a cache's sets
       Real* to = SCRATCH.left.of(rows.size * apart);
-      copy_matrix(left, rows.size, depth.size, to, apart);
+      copy_matrix(given, rows.size, depth.size, to, apart);
       left = {to, apart, 1};
     }
     SCRATCH.starts.resize(rows.size);

@@ -4,10 +4,10 @@
 
 namespace {
 
-// In the order of product.py's FUNCTIONS.
+// In the order of steps.py's FUNCTIONS, and a cast that rounds.
 enum Function : Size {
   CAST, NEG, RECIPROCAL, EXP, ERF, TANH, SIGMOID, RELU, SILU, GELU, GELU_TANH, SQUARE, CUBE,
-  POSITIVE, ADD, SUB, MUL, DIV, CLAMP_MIN, CLAMP_MAX, LEAKY_RELU, HARDTANH, WHERE,
+  POSITIVE, ADD, SUB, MUL, DIV, CLAMP_MIN, CLAMP_MAX, LEAKY_RELU, HARDTANH, WHERE, ROUND,
 };
 
 // The block numbered `block`, or with -1 the number.
@@ -24,6 +24,12 @@ struct Step {
 
 constexpr Size STRIP = 64;  // columns
 constexpr Size BLOCK_SIZE = TILE_ROWS * STRIP;
+
+INLINE Vec rounded(Vec x) {
+  Stored narrow[LANES];
+  store(narrow, x);
+  return load(narrow);
+}
 
 // For any x.
 INLINE Vec wide_exponential(Vec x) {
@@ -82,6 +88,7 @@ void take(const Step& step, const Result* values, Size rows, Size columns) {
   return
   switch (step.function) {
     case CAST: EACH(x);
+    case ROUND: EACH(rounded(x));
     case NEG: EACH(-x);
     case RECIPROCAL: EACH(1 / x);
     case EXP: EACH(wide_exponential(x));

@@ -2,6 +2,12 @@
 
 namespace {
 
+// Part of an operand, where it lies.
+struct Lying {
+  const Stored* data;
+  Size row, step;
+};
+
 struct Span {
   Size first, size;
 };
@@ -38,7 +44,7 @@ INLINE void transpose(Vec (&square)[LANES]) {
 
 // Row i goes to `row(i)`, where its last vector is filled with zeros.
 template <class Row>
-void copy_matrix(Left from, Size rows, Size columns, Row row) {
+void copy_matrix(Lying from, Size rows, Size columns, Row row) {
   if (from.step == 1) {
     for (Size i = 0; i < rows; i++)
       for (Size j = 0; j < columns; j += LANES)
@@ -57,11 +63,11 @@ void copy_matrix(Left from, Size rows, Size columns, Row row) {
     }
     for (; i < rows; i++)
       for (Size n = j; n < j + LANES; n++)
-        row(i)[n] = n < columns ? from.data[i * from.row + n * from.step] : 0;
+        row(i)[n] = n < columns ? Real(from.data[i * from.row + n * from.step]) : 0;
   }
 }
 
-void copy_matrix(Left from, Size rows, Size columns, Real* to, Size apart) {
+void copy_matrix(Lying from, Size rows, Size columns, Real* to, Size apart) {
   copy_matrix(from, rows, columns, [=](Size i) { return to + i * apart; });
 }
 
@@ -73,10 +79,11 @@ struct Fetcher {
   Fetcher() = default;
 
   // `runs` of `length` elements, whose starts lie `apart`.
-  Fetcher(const Real* data, Size runs, Size length, Size apart)
+  template <class T>
+  Fetcher(const T* data, Size runs, Size length, Size apart)
       : at(uintptr_t(data)), step(64), runs(runs) {
-    left = lines = (at % 64 + length * sizeof(Real) + 63) / 64;
-    gap = apart * sizeof(Real) - lines * 64;
+    left = lines = (at % 64 + length * sizeof(T) + 63) / 64;
+    gap = apart * sizeof(T) - lines * 64;
   }
 
   bool is_done() const { return !step; }

@@ -1,7 +1,8 @@
-"""Our own float32 matmul on a CPU, with an epilogue: the twin of the Triton kernel.
+"""Our own matmul on a CPU, with an epilogue: the twin of the Triton kernel.
 
 `x` is (m, k) and each weight (k, n), or all have a leading batch, with any strides. The extras
 broadcast to the product. With `columns`, the weights come from `eqsat::packed_weight`.
+Factors in half precision are widened as they are read. All arithmetic is in float32.
 """
 
 import ctypes
@@ -17,49 +18,18 @@ from torch import Tensor
 
 from eqsat_fx.kernels.cpu.native import buffers
 from eqsat_fx.kernels.cpu.native.build import library
-from eqsat_fx.kernels.epilogues import parse
+from eqsat_fx.kernels.cpu.native.steps import Program, program_of, require
+from eqsat_fx.kernels.epilogues import FLOATS, parse
 
-FUNCTIONS = """cast neg reciprocal exp erf tanh sigmoid relu silu gelu gelu_tanh square cube
-    positive add sub mul div clamp_min clamp_max leaky_relu hardtanh where""".split()
-_STEP = struct.Struct("2q" + 3 * "qd")
 _NO_WINDOW = (0,) * 15
 _CPU = torch.device("cpu")
+_KINDS = {4: 0, 2: 1, 1: 2}
+"""Of an extra or a result, by the size of an element."""
 _NO_MEMORY, _SPOILED = 1, 2
 
 
 class _Spoiled(Exception):
     """An infinite weight may have met the zeros of padding, which torch's convolution skips."""
-
-
-class _Program(NamedTuple):
-    """An epilogue as epilogue.h reads it. Each value has a block: products, extras, then steps."""
-
-    steps: ctypes.Array[ctypes.c_char]
-    length: int
-    products: int
-    stores: tuple[int, ...]
-
-
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
-        raise ValueError(f"eqsat::fused_matmul: {fault}")
-
-
-@lru_cache(maxsize=1024)
-def _program(text: str, products: int, extras: int) -> _Program:
-    epilogue = parse(text)
-    given = [*(f"p{i}" for i in range(products)), *(f"e{i}" for i in range(extras))]
-    _require(epilogue.operands == set(given), f"the epilogue reads {sorted(epilogue.operands)}")
-    blocks = {name: i for i, name in enumerate([*given, *epilogue.steps])}
-    code = b""
-    for name, (function, dtype, arguments) in epilogue.steps.items():
-        _require(
-            dtype == (torch.bool if function == "positive" else torch.float32), f"a step is {dtype}"
-        )
-        places = [(blocks[x], 0) if isinstance(x, str) else (-1, x) for x in (*arguments, 0, 0)]
-        code += _STEP.pack(FUNCTIONS.index(function), blocks[name], *sum(places[:3], ()))
-    stores = tuple(blocks[name] for name in epilogue.stores)
-    return _Program(ctypes.create_string_buffer(code), len(epilogue.steps), products, stores)
 
 
 @cache
@@ -75,7 +45,7 @@ class _Plan(NamedTuple):
     """All of a call but its addresses and threads. Python is slow between two large kernels."""
 
     call: bytes
-    program: _Program
+    program: Program
     shape: tuple[int, ...]
 
 
@@ -83,38 +53,40 @@ def _layouts(tensors: Sequence[Tensor]) -> tuple[Layout, ...]:
     return tuple([(x.shape, x.stride(), x.dtype, x.is_cpu) for x in tensors])
 
 
-def _described(x: Layout, shape: Sequence[int]) -> tuple[int, ...]:
+def _described(x: Layout, shape: Sequence[int], program: Program) -> tuple[int, ...]:
     """Room for its address, and its three strides."""
     own, strides, dtype, is_cpu = x
-    _require(is_cpu and dtype == torch.float32, "it takes float32 on a CPU")
-    _require(own == shape, f"an operand is {tuple(own)}, where {shape} is expected")
+    require(is_cpu and dtype in FLOATS, "it takes float32 and half precision on a CPU")
+    require(dtype == program.dtype, "the factors differ in dtype")
+    require(own == shape, f"an operand is {tuple(own)}, where {shape} is expected")
     return (0, 0, *strides)[-4:]
 
 
-def _weight(w: Layout, shape: Sequence[int], is_packed: bool) -> tuple[int, ...]:
+def _weight(w: Layout, shape: Sequence[int], is_packed: bool, program: Program) -> tuple[int, ...]:
     if not is_packed:
-        return _described(w, shape)
+        return _described(w, shape, program)
+    require(program.dtype == torch.float32, "a packed weight is not float32")
     depth, width = shape[0], panel_width()
     shape, dense = (-(-shape[1] // width), depth, width), (depth * width, width, 1)
-    found = _described(w, shape)
+    found = _described(w, shape, program)
     is_dense = 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, found[1:], dense))
-    _require(is_dense, "a packed weight is not contiguous")
+    require(is_dense, "a packed weight is not contiguous")
     return 0, *dense
 
 
-def _extra(x: Layout, shape: Sequence[int], block: int) -> tuple[int, ...]:
+def _extra(x: Layout, shape: Sequence[int], block: int, program: Program) -> tuple[int, ...]:
     own, strides, dtype, is_cpu = x
-    _require(is_cpu and dtype in (torch.bool, torch.float32), "an extra is unusual")
+    require(is_cpu and dtype in (torch.bool, torch.float32, program.dtype), "an extra is unusual")
     fits = len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1]))
-    _require(fits, f"an extra is {tuple(own)}, and must match {shape}")
+    require(fits, f"an extra is {tuple(own)}, and must match {shape}")
     steps = [step * (n != 1) for n, step in zip(own, strides, strict=True)]
-    return *(0, 0, 0, 0, *steps)[-4:], block, dtype == torch.bool
+    return *(0, 0, 0, 0, *steps)[-4:], block, _KINDS[dtype.itemsize]
 
 
 def _planned(
     factors: Sequence[int],
     extras: Sequence[Layout],
-    program: _Program,
+    program: Program,
     shape: tuple[int, ...],
     depth: int,
     is_packed: bool = False,
@@ -125,20 +97,20 @@ def _planned(
     numbers = [*(1, *shape)[-3:], depth, is_packed, winograd, program.products, len(extras)]
     numbers += len(program.stores), program.length, ctypes.addressof(program.steps), *factors
     for block, extra in enumerate(extras, program.products):
-        numbers += _extra(extra, shape, block)
-    for block in program.stores:
-        numbers += 0, rows * columns, columns, 1, block, False
+        numbers += _extra(extra, shape, block, program)
+    for block, dtype in program.stores:
+        numbers += 0, rows * columns, columns, 1, block, _KINDS[dtype.itemsize]
     return _Plan(struct.pack(f"{len(numbers)}q", *numbers), program, shape)
 
 
 def _launch(plan: _Plan, operands: Sequence[Tensor]) -> list[Tensor]:
     """`operands` are the left one, two right ones and the extras."""
     call, program, shape = plan
-    results = [buffers.empty(shape, torch.float32) for _ in program.stores]
+    results = [buffers.empty(shape, dtype) for _, dtype in program.stores]
     if 0 in shape:
         return results
     addresses = [x.data_ptr() for x in (*operands, *results)]
-    outcomes = library("product", torch.float32).product(
+    outcomes = library("product", program.dtype).product(
         call, struct.pack(f"{len(addresses)}q", *addresses), torch.get_num_threads()
     )
     if outcomes & _NO_MEMORY:
@@ -153,13 +125,13 @@ def _matmul_plan(
     operands: tuple[Layout, ...], products: int, epilogue: str, columns: int | None
 ) -> _Plan:
     x, first, second, *extras = operands
-    program = _program(epilogue, products, len(extras))
-    _require(2 <= len(x[0]) <= 2 + (columns is None), "x is no matrix, nor a batch of them")
+    program = program_of(epilogue, x[2], products, tuple(e[2] for e in extras))
+    require(2 <= len(x[0]) <= 2 + (columns is None), "x is no matrix, nor a batch of them")
     *lead, rows, depth = x[0]
     shape = *lead, rows, first[0][-1] if columns is None else columns
     of_weight, is_packed = (*lead, depth, shape[-1]), columns is not None
-    right = [n for w in (first, second) for n in _weight(w, of_weight, is_packed)]
-    factors = *_NO_WINDOW, *_described(x, x[0]), *right
+    right = [n for w in (first, second) for n in _weight(w, of_weight, is_packed, program)]
+    factors = *_NO_WINDOW, *_described(x, x[0], program), *right
     return _planned(factors, extras, program, shape, depth, is_packed)
 
 
@@ -170,7 +142,7 @@ def _matmul(
     epilogue: str,
     columns: int | None = None,
 ) -> list[Tensor]:
-    _require(1 <= len(weights) <= 2, "it takes one weight or two")
+    require(1 <= len(weights) <= 2, "it takes one weight or two")
     operands = x, weights[0], weights[-1], *extras
     return _launch(_matmul_plan(_layouts(operands), len(weights), epilogue, columns), operands)
 
@@ -189,10 +161,10 @@ def suits_winograd(window: Sequence[int]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _convolved_shape(images: Sequence[int], window: Sequence[int], filters: int) -> tuple[int, ...]:
-    _require(len(images) == 4 and len(window) == 8, "the convolution has no two dimensions")
-    _require(min(*window[:4], *window[6:]) > 0 <= min(window), "the window is impossible")
+    require(len(images) == 4 and len(window) == 8, "the convolution has no two dimensions")
+    require(min(*window[:4], *window[6:]) > 0 <= min(window), "the window is impossible")
     made = _made(images, window)
-    _require(min(*made, *images[1:]) > 0, "the window does not fit the image")
+    require(min(*made, *images[1:]) > 0, "the window does not fit the image")
     return images[0], math.prod(made), filters
 
 
@@ -206,8 +178,9 @@ def _convolution_plan(
 ) -> _Plan:
     """The kernel takes the pixels of all images as one matrix."""
     images, filters, _, *extras = operands
-    _described(images, images[0])
-    _require(not winograd or suits_winograd(window), "Winograd's method does not fit the window")
+    program = program_of(epilogue, images[2], 1, tuple(e[2] for e in extras))
+    _described(images, images[0], program)
+    require(not winograd or suits_winograd(window), "Winograd's method does not fit the window")
     (batch, channels, *sizes), (apart, step, *steps) = images[:2]
     made, taps = _made(images[0], window), window[0] * window[1]
     is_matrix = window[:6] == (1, 1, 1, 1, 0, 0) and sizes[1] == 1
@@ -217,8 +190,8 @@ def _convolution_plan(
         sides = [n for i in (0, 1) for n in (sizes[i], steps[i], *window[i::2], made[i])]
         left = [channels, *sides, 0, 0, apart, step]
     width, is_packed = filters[0][-1] if columns is None else columns, columns is not None
-    right = _weight(filters, (channels * taps, width), is_packed)
-    program, whole = _program(epilogue, 1, len(extras)), (1, batch * math.prod(made), width)
+    right = _weight(filters, (channels * taps, width), is_packed, program)
+    whole = 1, batch * math.prod(made), width
     plan = _planned(
         (*left, *right, *right), extras, program, whole, channels * taps, is_packed, winograd
     )
@@ -252,11 +225,18 @@ def _convolution(
         order = _filter_order(images.size(1), window[0] * window[1])
         filters = filters.transpose(0, 1).flatten(1)[order, :columns]
     weight = filters.T.reshape(-1, images.size(1), *window[:2])
-    product = torch.conv2d(images, weight, None, window[2:4], window[4:6], window[6:])
+    product = torch.conv2d(
+        images.float(), weight.float(), None, window[2:4], window[4:6], window[6:]
+    )
     extras = [product.permute(0, 2, 3, 1).reshape(whole), *extras]
     alone = plan.program._replace(products=0)
     plan = _planned((*_NO_WINDOW, *[0] * 12), _layouts(extras), alone, (1, *whole), 0)
     return _launch(plan._replace(shape=shape), (*operands[:3], *extras))
+
+
+def _blanks(x: Tensor, shape: Sequence[int], text: str) -> list[Tensor]:
+    epilogue = parse(text)
+    return [x.new_empty(shape, dtype=epilogue.dtype_of(name, x.dtype)) for name in epilogue.stores]
 
 
 def _convolved(
@@ -270,14 +250,14 @@ def _convolved(
 ) -> list[Tensor]:
     width = filters.size(1) if columns is None else columns
     shape = images.size(0), math.prod(_made(images.shape, window)), width
-    return [images.new_empty(shape) for _ in parse(epilogue).stores]
+    return _blanks(images, shape, epilogue)
 
 
 def _results(
     x: Tensor, weights: Sequence[Tensor], _: object, epilogue: str, columns: int | None = None
 ) -> list[Tensor]:
     width = weights[0].size(-1) if columns is None else columns
-    return [x.new_empty(*x.shape[:-1], width) for _ in parse(epilogue).stores]
+    return _blanks(x, (*x.shape[:-1], width), epilogue)
 
 
 def _blank_weight(weight: Tensor, *_: object) -> Tensor:
@@ -301,7 +281,7 @@ def _filter_order(channels: int, taps: int) -> Tensor:
 
 
 def _packed_filters(filters: Tensor, taps: int) -> Tensor:
-    _require(taps > 0 and len(filters) % taps == 0, "the filters have another number of taps")
+    require(taps > 0 and len(filters) % taps == 0, "the filters have another number of taps")
     return _packed_weight(filters[_filter_order(len(filters) // taps, taps).argsort()])
 
 

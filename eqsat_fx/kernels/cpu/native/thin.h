@@ -5,7 +5,7 @@ namespace {
 constexpr Size THIN = 3, DOTS = 8;
 
 // The products of `x` with up to DOTS dense columns, which lie `apart`.
-void dots(const Real* x, const Real* w, Size apart, Size count, Size depth, Real* to) {
+void dots(const Stored* x, const Stored* w, Size apart, Size count, Size depth, Real* to) {
   Vec sums[DOTS] = {};
   for (Size first = 0; first < depth; first += RUN * LANES / 4) {
     Vec run[DOTS] = {};
@@ -13,8 +13,8 @@ void dots(const Real* x, const Real* w, Size apart, Size count, Size depth, Real
       const Vec own = load(x + k, depth - k);
 #pragma GCC unroll 8
       for (Size n = 0; n < DOTS; n++) {
-        const Real* column = w + std::min(n, count - 1) * apart + k;
-        __builtin_prefetch((const void*)(uintptr_t(column) + DOTS * apart * sizeof(Real)), 0, 2);
+        const Stored* column = w + std::min(n, count - 1) * apart + k;
+        __builtin_prefetch((const void*)(uintptr_t(column) + DOTS * apart * sizeof(Stored)), 0, 2);
         run[n] += own * load(column, depth - k);
       }
     }
@@ -25,7 +25,7 @@ void dots(const Real* x, const Real* w, Size apart, Size count, Size depth, Real
 
 // Adds COUNT dense rows of `w`, each times its element of a row of `x`, to that row of the result.
 template <int ROWS, int COUNT>
-INLINE void add_rows(Left x, Left w, Size width, Result to) {
+INLINE void add_rows(Lying x, Lying w, Size width, Result to) {
   Vec factors[ROWS][COUNT];
 #pragma GCC unroll 24
   for (int n = 0; n < ROWS * COUNT; n++)
@@ -48,8 +48,8 @@ INLINE void add_rows(Left x, Left w, Size width, Result to) {
 }
 
 template <int ROWS>
-void add_product(Left x, Left w, Size depth, Size width, Result to) {
-  auto from = [](Left m, Size step) { return Left{m.data + step, m.row, m.step}; };
+void add_product(Lying x, Lying w, Size depth, Size width, Result to) {
+  auto from = [](Lying m, Size step) { return Lying{m.data + step, m.row, m.step}; };
   Size k = 0;
   for (; k + DOTS <= depth; k += DOTS)
     add_rows<ROWS, DOTS>(from(x, k * x.step), from(w, k * w.row), width, to);

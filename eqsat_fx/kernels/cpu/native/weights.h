@@ -38,7 +38,7 @@ struct Weights {
     const Size taps = c.window.taps();
     if (taps > 1) places.resize(depth.size), order_level(depth, taps, 0, places.data());
     for (Size n = 0; n < strip.size; n += PANEL) {
-      const Left from = w.from(b, depth.first, strip.first + n);
+      const Lying from = w.from(b, depth.first, strip.first + n);
       const Size width = std::min(PANEL, strip.size - n), *order = places.data();
       Real* panel = to + n * depth.size;
       if (taps == 1) {
@@ -53,7 +53,7 @@ struct Weights {
   Fetcher fetcher(Span depth, Span strip) const {
     if (c.is_packed)
       return {packed(depth, strip), parts_of(strip.size, PANEL), depth.size * PANEL, w.batch};
-    const Real* start = w.at(b, depth.first, strip.first);
+    const Stored* start = w.at<Stored>(b, depth.first, strip.first);
     if (w.step == 1) return {start, depth.size, strip.size, w.row};
     return w.row == 1 ? Fetcher(start, strip.size, depth.size, w.step) : Fetcher();
   }

@@ -51,7 +51,7 @@ class Patch {
   }
 
   // Notes where each pixel starts. In `images` a row is an image and a column a channel.
-  void copy(Left images, Buffer& buffer, const Real** starts) const {
+  void copy(Lying images, Buffer& buffer, const Real** starts) const {
     Size lines = 0;
     for_rectangles([&](Size, Span down, Span) { lines += y.length(down.size); });
     Real* to = buffer.of(lines * line);
@@ -89,7 +89,7 @@ class Patch {
     }
   }
 
-  void copy_line(const Real* from, Size step, Span across, Real* to) const {
+  void copy_line(const Stored* from, Size step, Span across, Real* to) const {
     const Size passes = x.is_unrolled ? x.side.taps : 1, jump = x.is_unrolled ? x.side.stride : 1;
     const Size count = x.length(across.size) / passes, apart = passes * cell;
     for (Size pass = 0; pass < passes; pass++, to += cell) {
@@ -101,7 +101,7 @@ class Patch {
       for (Size j = 0; j < first; j++) std::fill_n(to + j * apart, channels, 0);
       for (Size j = stop; j < count; j++) std::fill_n(to + j * apart, channels, 0);
       if (first == stop) continue;
-      const Left inside{from + (start + first * jump) * x.side.step, jump * x.side.step, step};
+      const Lying inside{from + (start + first * jump) * x.side.step, jump * x.side.step, step};
       if (channels >= FEW) copy_matrix(inside, stop - first, channels, to + first * apart, apart);
       for (Size n = 0; channels < FEW && n < channels; n++)
         for (Size j = 0; j < stop - first; j++)
