@@ -20,7 +20,7 @@ _ONE_BY_ONE = 1, 1, 1, 1, 0, 0, 1, 1
 _FEW_CHANNELS = 8
 _MOST_SQUARES = 56
 """Winograd's method transforms the filters once for so many squares of pixels."""
-_SPREADING = 160
+_SPREADING = 90
 """One of its transforms, to or from 16 values, in additions."""
 
 

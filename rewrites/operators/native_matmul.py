@@ -23,13 +23,15 @@ LEAST_WORK = 1 << 17
 """Multiplications that may pay for a call."""
 _SURE = 2
 """The least lead over torch in half precision, whose rate is known only within such a factor."""
+_IN_A_MODEL = 1.05
+"""Rates are timed on one layer. Among many, ours gains by fetching ahead what is not in a cache."""
 _CALLS = 3
 """A call from Python, in those of a library kernel."""
 _PACKING = 8
 """Copying the weights into panels takes as long as multiplying so many rows."""
 _SLOWEST_STEP = 26
 """In additions. No function of ours takes much longer than a sigmoid."""
-HANDLING, _TIMED_DEPTH = 10, 768
+HANDLING, _TIMED_DEPTH = 14, 768
 """Moving an element from its tile to the result, in additions. The timed rates hold that for sums
 of the second length, so only shorter ones are charged."""
 _STRIP = 64
@@ -51,9 +53,8 @@ def _lead(rows: float, dtype: torch.dtype) -> float:
     rates = setting.current().target.rates
     assert rates.native is not None
     thin = min(THIN_ROWS / max(rows, 1), 1)
-    return (thin * (rates.native_thin or rates.native) + (1 - thin) * rates.native) / rates.matmul(
-        dtype
-    )
+    alone = thin * (rates.native_thin or rates.native) + (1 - thin) * rates.native
+    return _IN_A_MODEL * alone / rates.matmul(dtype)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def test_attention_equals_float64_on_odd_sizes_strides_and_masks(dtype):
     [
         ("attention", "native", "bfloat16", 16),
         ("attention", "native", "float32", 64),
-        ("product", "product", "float32", 16),
+        ("product", "product", "bfloat16", 16),
         ("product", "product", "float32", 64),
     ],
 )
@@ -56,6 +56,7 @@ def test_other_vector_widths_are_right_and_stay_in_bounds(
         for runtime in ("libasan", "libstdc++")
     )
     sanitized = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    sanitized["EQSAT_FX_KEEP_MB"] = "0"  # or it would not see where a result ends
     run = subprocess.run(
         [sys.executable, "-m", f"tests.kernels.{cases}_cases", library, dtype],
         cwd=Path(__file__).parents[2],

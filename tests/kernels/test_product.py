@@ -69,6 +69,15 @@ def test_a_narrow_product_is_as_exact_as_eagers(columns):
     assert (found - exact).norm() <= 3 * (x @ w - exact).norm()
 
 
+@pytest.mark.parametrize("cast", ["bfloat16", "float32"])
+def test_a_cast_from_or_to_half_precision_rounds(cast):
+    x, w = torch.randn(2, 40, 40).bfloat16()
+    source = "float32" if cast == "bfloat16" else "bfloat16"
+    steps = f"t0=mul.{source}(p0,0.3) t1=cast.{cast}(t0) t2=add.float32(t1,0) -> t2"
+    (found,) = ours.fused_matmul(x, [w], [], steps)
+    assert found.dtype == torch.float32 and found.bfloat16().float().equal(found)
+
+
 def test_an_infinite_weight_spares_the_pixels_for_which_it_meets_padding():
     x, w, residual = torch.randn(2, 16, 30, 30), torch.randn(80, 16, 3, 3), torch.randn(2, 900, 80)
     w[70, 0, 0, 0] = math.inf

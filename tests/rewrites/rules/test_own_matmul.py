@@ -182,13 +182,55 @@ def test_convolutions_equal_eagers_through_inductor_at_changing_sizes(one_build,
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_with_freezing_every_convolution_keeps_inductors_fusion():
-    model, (x,) = Bottleneck().eval(), images()
+def test_with_freezing_filters_are_packed_once_and_a_grouped_one_keeps_inductors_fusion():
+    model, (x,) = Bottleneck(groups=4).eval(), images()
     with torch._inductor.config.patch(freezing=True):
         fast = compiled(freezing=True)(model)
-        called(fast, model, x)
+        assert "eqsat::packed_filters" in called(fast, model, x)
         names = called(fast, model, x)
-    assert sum(name.startswith("mkldnn::_convolution_pointwise") for name in names) == 4
+    assert names.count("eqsat::fused_convolution") == 3 and "eqsat::packed_filters" not in names
+    assert names.count("mkldnn::_convolution_pointwise") == 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "is_taken"),
+    [
+        ((128, 128, 3, 1, 1), {}, True),
+        ((128, 128, 3, 1, 0), {}, True),
+        ((128, 128, 3, 1, 1), {"skip": ["winograd"]}, False),
+        ((128, 128, 3, 2, 1), {}, False),
+        ((128, 128, 3, 1, 2, 2), {}, False),
+        ((3, 128, 3, 1, 1), {}, False),
+    ],
+)
+def test_winograds_method_is_taken_where_it_fits_and_pays(layer, options, is_taken):
+    model, rebuilt = nn.Sequential(nn.Conv2d(*layer), nn.ReLU()), Rebuilt(**options)
+    assert differences(lambda: (model, [torch.randn(2, layer[0], 21, 24)]), rebuilt, False) == []
+    (call,) = (x for x in rebuilt.graphs[-1].graph.nodes if "fused_conv" in str(x.target))
+    assert (call.args[6:] == (True,)) == is_taken
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("training", [False, True])
+def test_half_precision_runs_on_it_and_is_as_exact_as_eager(dtype, training):
+    def results(fn, dtype):
+        inputs = [x.detach().to(dtype).requires_grad_(training) for x in given]
+        y = fn(*inputs)
+        return y, *(torch.autograd.grad(y, inputs, torch.ones_like(y)) if training else ())
+
+    given, rebuilt = mlp_inputs(dtype=dtype), Rebuilt()
+    found = results(rebuilt(mlp), dtype), results(mlp, dtype), results(mlp, torch.float64)
+    assert len(epilogues(rebuilt)) == (6 if training else 2)
+    for ours, eager, exact in zip(*found, strict=True):
+        assert ours.dtype == dtype and (ours - exact).norm() <= 1.5 * (eager - exact).norm()
+
+
+def test_half_precision_is_left_to_torch_where_the_processor_has_instructions_for_it(monkeypatch):
+    rate = reference("cpu").rates.float32
+    monkeypatch.setattr(calibration, "rates", rates_with(native=rate, bfloat16=rate))
+    rebuilt = Rebuilt()
+    rebuilt(mlp)(*(x.detach() for x in mlp_inputs(dtype=torch.bfloat16)))
+    assert rebuilt.graphs and not epilogues(rebuilt)
 
 
 def test_a_shortcut_is_finished_in_its_own_convolution_and_stays_channels_last():
@@ -241,7 +283,7 @@ def test_the_weights_of_a_norm_are_no_mask_of_channels(trainable, without_native
 
 @pytest.mark.parametrize(
     ("depth", "width", "is_ours"),
-    [(8, 512, False), (768, 512, True), (384, 64, True), (384, 16, False)],
+    [(8, 512, False), (768, 512, True), (384, 64, True), (32, 16, False)],
 )
 def test_a_small_lead_does_not_pay_for_short_sums(depth, width, is_ours, monkeypatch):
     rate = reference("cpu").rates.float32
