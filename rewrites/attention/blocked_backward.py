@@ -1,4 +1,4 @@
-"""The term that gives a fused attention our own backward, for a bias that needs a gradient."""
+"""The term that gives a fused attention a gradient for its bias, where our own kernel cannot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

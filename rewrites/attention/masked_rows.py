@@ -1,4 +1,4 @@
-"""The term that computes wholly masked rows as eager does."""
+"""The term that computes wholly masked rows as eager does, where our own kernel cannot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

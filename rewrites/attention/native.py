@@ -181,16 +181,13 @@ class Packed:
 
 def serves(parts: Parts) -> bool:
     dtype, step = parts.q.dtype, torch.finfo(parts.q.dtype).eps
-    fits = parts.bias.dtype.itemsize <= max(dtype.itemsize, 4)
+    fits = not parts.is_biased or parts.bias.dtype.itemsize <= max(dtype.itemsize, 4)
     is_apt = fits and parts.recipe.resolution <= step and not cuda.serves(parts.q.term.device)
     return is_apt and has_native("attention", parts.q.term)
 
 
 def suffices(parts: Parts) -> bool:
-    """True if no loop in Python is worth pricing beside it.
-
-    Those call torch's kernels, which may have instructions for half precision that ours leaves out.
-    """
+    """It serves, and torch has no instructions for half precision with which to outrun it."""
     return serves(parts) and _lead(parts.q.term) >= 1
 
 
@@ -203,15 +200,13 @@ def _bias_dtype(parts: Parts) -> torch.dtype:
 
 def on_offer(parts: Parts, ours: list[T], made_by: Callable[[KernelCall], T]) -> list[T]:
     """What our kernel makes, and what torch's do. Refuses if there is nothing."""
-    # torch's backward takes its weights from a rounded logsumexp, which large scores show. In half
-    # precision eager rounds those far more.
-    is_exacter = setting.current().accurate and is_training(parts) and parts.q.dtype.itemsize >= 4
-    if ours and is_exacter and parts.recipe.dead_rows != "kernel":
+    # torch's backward takes its weights from a rounded logsumexp, which large scores show.
+    is_enough = bool(ours) and suffices(parts)
+    is_exacter = setting.current().accurate and is_training(parts)
+    if is_enough and is_exacter and parts.recipe.dead_rows != "kernel":
         return ours
     try:
-        calls = kernel_calls(parts)
-        if ours and suffices(parts):
-            calls = [x for x in calls if not x.masking.recomputed]
+        calls = [x for x in kernel_calls(parts) if not (is_enough and x.masking.recomputed)]
         return [*ours, *map(made_by, calls)]
     except Refusal:
         if not ours:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from unittest import mock
@@ -35,7 +35,8 @@ class Variant:
     dtype: torch.dtype = torch.float64
     gradients: bool = True
     for_inductor: bool = False
-    custom_ops: bool = False
+    custom_ops: bool = field(default=False, repr=False)
+    """Not in the text that seeds a trial, which should draw alike with and without."""
     numerics: str = "fast"
     """Any other is held to the contract's accuracy."""
     spread: tuple[tuple[float, float], ...] = ((1, 0),)

@@ -11,7 +11,7 @@ from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.target.description import reference
 from tests.oracle import differences
 from tests.rebuilt import FUSED, Optimized, Rebuilt
-from tests.rewrites.attention.attention_cases import ALLOWED, F32, excess, fusing, leaf
+from tests.rewrites.attention.attention_cases import ALLOWED, CASES, F32, excess, fusing, leaf
 from tests.soundness.declared import Trial
 from tests.soundness.test_rules import hostile_variants, variants
 
@@ -148,6 +148,16 @@ def test_a_mask_in_half_precision_absorbs_scores_only_if_they_are_not_yet_widene
     rebuilt = Rebuilt(target=multiplying_halves_at(1 / 16))
     assert not differences(make, rebuilt, False)
     assert rebuilt.operators["attention"] == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["float32_bias_beyond_float16", "keys_and_values_far_from_zero", "empty_rows_added_in_float16"],
+)
+def test_half_precision_is_trained_as_exactly_as_in_eager(name):
+    rebuilt = Rebuilt(cost=fusing)
+    assert excess(CASES[name], rebuilt, True) <= ALLOWED
+    assert rebuilt.operators["trained_attention"]
 
 
 @pytest.mark.parametrize("lead", [1 / 16, 4])

@@ -8,8 +8,8 @@ The result is (batch, length, heads, width). With `cap=0` there is no tanh. `bia
 broadcast, and may be absent.
 
 With `causal`, the keys past the diagonal are hidden, or else have the masks `later_bias` and
-`later_keep`. That spares a causal and padded program its square mask. `later_bias` must be -9,000 or
-less, since it is read only in a row that has no bias above -1,000 up to the diagonal.
+`later_keep`. That spares a causal and padded program its square mask. `later_bias` must be -9,000
+or less, since it is read only in a row that has no bias above -1,000 up to the diagonal.
 
 In half precision the arithmetic is in float32, and the bias may be too. A large bias in half
 precision rounds its sum with a score to that dtype, as in eager, unless `dead_rows` is "kernel".
