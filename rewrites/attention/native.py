@@ -43,6 +43,8 @@ from eqsat_fx.rewrites.terms.term import Facts, Matmul, Operator, Term, Work
 
 T = TypeVar("T")
 _OPERANDS = ("q", "k", "v", "bias", "keep", "queries", "keys", "later_bias", "later_keep", "seed")
+_IN_CACHE = 1.15
+"""The lead of its products over those of our matmul, whose operands come from memory."""
 _CALLS = 5
 """What the operator's Python costs, in library calls."""
 
@@ -143,7 +145,8 @@ def _lead(x: Term) -> float:
     # It uses the processor's widest vectors, as oneDNN does. Autograd's float32 matmuls will too.
     if x.dtype == torch.float64 or (x.dtype == torch.float32 and known.differentiable):
         return 1
-    return max(rates.float32, rates.onednn) / rates.matmul(x.dtype)
+    own = _IN_CACHE * (rates.native or 0)
+    return max(rates.float32, rates.onednn, own) / rates.matmul(x.dtype)
 
 
 @dataclass(frozen=True)
