@@ -27,6 +27,11 @@ def plugin(version):
             paths = STAGED.rglob("[!_]*.py") if file.fullname == "eqsat_fx.__main__" else ()
             return [(10, ".".join(x.relative_to(STAGED).with_suffix("").parts), -1) for x in paths]
 
+        def report_config_data(self, ctx):
+            """Or its cache would remember a module that has been deleted."""
+            paths = STAGED.rglob("*.py") if ctx.id == "eqsat_fx.__main__" else ()
+            return sorted(str(x.relative_to(STAGED)) for x in paths)
+
     stage()
     return EveryModule
 

@@ -40,7 +40,7 @@ class Arena : public c10::Allocator {
 
   char* taken(size_t size) {
     const std::lock_guard lock(mutex);
-    const auto gap = std::find_if(gaps.begin(), gaps.end(), [&](auto x) { return x.second >= size; });
+    auto gap = std::find_if(gaps.begin(), gaps.end(), [&](auto x) { return x.second >= size; });
     if (gap == gaps.end()) return nullptr;
     const auto [start, length] = *gap;
     if (char* end = (char*)round_up(size_t(start + size), HUGE_PAGE); end > usable) {

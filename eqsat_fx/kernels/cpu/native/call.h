@@ -126,7 +126,7 @@ class Blocks {
 
   // For a strip of whole vectors.
   INLINE void begin_epilogue(Ending& ending, Span some, Span strip) const {
-    auto within = [&](const Operand* x) { return Result{x->at(b, some.first, strip.first), x->row}; };
+    auto within = [&](auto* x) { return Result{x->at(b, some.first, strip.first), x->row}; };
     for (const Operand* x : early.addends) ending.add(within(x));
     ending.rectifies = early.rectifies;
     if (early.only_store) {

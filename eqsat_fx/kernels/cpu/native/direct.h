@@ -50,7 +50,8 @@ struct Multiply {
   }
 };
 
-INLINE void multiply(const Run& run, const Ending& ending, Size rows, Size columns, Fetcher& ahead) {
+INLINE void multiply(const Run& run, const Ending& ending, Size rows, Size columns,
+                     Fetcher& ahead) {
   const size_t vectors = size_t(columns + LANES - 1) / LANES, rest = vectors % TILE_VECTORS;
   const Size whole = (vectors - rest) * LANES;
   if (whole) sized<Multiply>(rows, TILE_VECTORS)(run, ending, 0, whole, ahead);
@@ -101,8 +102,8 @@ class Task : Blocks {
         for (Size n = 0; n < strip(s).size; n += DOTS)
           for (Size i = 0; i < rows.size; i++)
             dots(c.left.from(b, rows.first + i, 0).data,
-                 c.right[p].from(b, 0, strip(s).first + n).data, c.right[p].step, std::min(DOTS, strip(s).size - n), c.depth,
-                 blocks + p * BLOCK_SIZE + i * STRIP + n);
+                 c.right[p].from(b, 0, strip(s).first + n).data, c.right[p].step,
+                 std::min(DOTS, strip(s).size - n), c.depth, blocks + p * BLOCK_SIZE + i * STRIP + n);
       finish(rows, strip(s));
     }
   }
@@ -217,7 +218,7 @@ class Task : Blocks {
         const bool tells = is_last && !some.first && (c.window.y.padding || c.window.x.padding);
         const bool is_early = is_last && !tells && strip.size % LANES == 0;
         for (Size p = 0; p < c.products; p++) {
-          const Result kept{sums + j * c.products * rows.size + (p * rows.size + first) * STRIP, STRIP};
+          const Result kept{sums + (j * c.products + p * STRIP) * rows.size + first * STRIP, STRIP};
           const Result own = is_last ? block(p) : kept;
           for (Size r = 0; runs + r < last; r++) {
             Ending ending{own};

@@ -225,7 +225,8 @@ class Winograd : Blocks {
 #pragma GCC unroll 2
           for (int j = 0; j < 2; j++) {
             join(x[0][j], x[1][j], x[2][j], x[3][j], y[0], y[1]);
-            store(now + (pixel + j) * STRIP + n, y[0]), store(later + (pixel + j) * STRIP + n, y[1]);
+            store(now + (pixel + j) * STRIP + n, y[0]);
+            store(later + (pixel + j) * STRIP + n, y[1]);
           }
         }
       finish(upper, some);
