@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -10,6 +12,8 @@ from tests.targets import FAST_NATIVE, FAST_ONEDNN, SMALL_BLOCKS, rates_with
 
 # Test processes run side by side, and the programs are too small to gain from threads.
 torch.set_num_threads(1)
+# A full collection walks all that earlier tests have imported and cached.
+gc.set_threshold(100_000, 20, 50)
 
 
 @pytest.fixture(autouse=True)

@@ -59,12 +59,12 @@ def test_an_entry_that_is_no_timing_is_replaced(tmp_path, entry):
     assert Timings(tmp_path).add("key", 2.0) == Timings(tmp_path).get("key") == 2.0
 
 
-def test_a_folder_that_cannot_be_made_leaves_timings_in_memory(tmp_path, caplog):
+def test_a_folder_that_cannot_be_made_leaves_timings_in_memory(tmp_path, capsys):
     (tmp_path / "file").touch()
     timings = Timings(tmp_path / "file" / "timings")
     assert timings.add("a", 1.0) == timings.get("a") == 1.0
     assert timings.get("b") is None
-    assert caplog.text.count("cannot keep timings") == 1
+    assert capsys.readouterr().err.count("cannot keep timings") == 1
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")

@@ -204,10 +204,10 @@ def _bias_dtype(parts: Parts) -> torch.dtype:
 def on_offer(parts: Parts, ours: list[T], made_by: Callable[[KernelCall], T]) -> list[T]:
     """What our kernel makes, and what torch's do. Refuses if there is nothing."""
     # torch's backward takes its weights from a rounded logsumexp, which large scores show.
-    is_enough = bool(ours) and suffices(parts)
     is_exacter = setting.current().accurate and is_training(parts)
-    if is_enough and is_exacter and parts.recipe.dead_rows != "kernel":
+    if ours and is_exacter and parts.recipe.dead_rows != "kernel":
         return ours
+    is_enough = bool(ours) and suffices(parts)
     try:
         calls = [x for x in kernel_calls(parts) if not (is_enough and x.masking.recomputed)]
         return [*ours, *map(made_by, calls)]

@@ -49,13 +49,18 @@ def with_recipe(**changes):
     return lambda term: with_fields(recipe=term.op.recipe._replace(**changes))(term)
 
 
+def without_scale(op):
+    if isinstance(op, NativeAttention):
+        return replace(op, recipe=op.recipe._replace(scale=1.0))
+    return replace(op, scale=1.0)
+
+
+def unscaled(term):
+    return Term(without_scale(term.op), term.operands)
+
+
 def unscaled_backward(term):
-    forward = term.op.forward
-    if isinstance(forward, NativeAttention):
-        forward = replace(forward, recipe=forward.recipe._replace(scale=1.0))
-    else:
-        forward = replace(forward, scale=1.0)
-    return with_fields(forward=forward)(term)
+    return with_fields(forward=without_scale(term.op.forward))(term)
 
 
 def backwards(term):
@@ -185,7 +190,7 @@ MUTANTS = {
         "scale_scores", "scores", with_recipe(scale=1.0), attention, floats(*QKV)
     ),
     "dropped scale, in bfloat16": Mutant(
-        *("fuse_attention", "fused_attention", with_fields(scale=1.0), attention),
+        *("fuse_attention", "fused_attention", unscaled, attention),
         floats(*QKV, dtype=torch.bfloat16),
     ),
     "dropped causal mask": Mutant(

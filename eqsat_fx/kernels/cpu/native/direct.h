@@ -103,7 +103,7 @@ class Task : Blocks {
           for (Size i = 0; i < rows.size; i++)
             dots(c.left.from(b, rows.first + i, 0).data,
                  c.right[p].from(b, 0, strip(s).first + n).data, c.right[p].step,
-                 std::min(DOTS, strip(s).size - n), c.depth, blocks + p * BLOCK_SIZE + i * STRIP + n);
+                 std::min(DOTS, strip(s).size - n), c.depth, block(p).data + i * STRIP + n);
       finish(rows, strip(s));
     }
   }
