@@ -4,6 +4,7 @@ import copy
 import logging
 import sys
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import FunctionType
 
 import torch
@@ -36,7 +37,7 @@ class Peer:
         if self.backend == "eager":
             return fn
         if self.backend in RUNTIMES:
-            return RUNTIMES[self.backend](as_onnx(fn, program.args))
+            return RUNTIMES[self.backend](as_onnx(fn, tuple(program.args)))
         return torch.compile(
             own_frame(fn), backend=self.backend, options=self.options or None, dynamic=False
         )
@@ -70,7 +71,9 @@ class AsModule(torch.nn.Module):
         return self.fn(*args)
 
 
+@lru_cache(maxsize=1)
 def as_onnx(fn, args):
+    """The runtimes share one export."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     # Exporting replaces some of a model's attributes, which the other peers' guards hold.
     module = AsModule(copy.deepcopy(fn)).eval()

@@ -31,7 +31,7 @@ _PACKING = 8
 """Copying the weights into panels takes as long as multiplying so many rows."""
 _SLOWEST_STEP = 26
 """In additions. No function of ours takes much longer than a sigmoid."""
-HANDLING, _TIMED_DEPTH = 14, 768
+HANDLING, _TIMED_DEPTH = 3, 768
 """Moving an element from its tile to the result, in additions. The timed rates hold that for sums
 of the second length, so only shorter ones are charged."""
 _STRIP = 64

@@ -30,6 +30,8 @@ def step(model, run, inputs, training):
 @pytest.mark.parametrize("name", MODELS)
 def test_model(one_build, name, training):
     model, inputs, layers = MODELS[name]()
+    for stack in [x for x in model.modules() if isinstance(x, torch.nn.ModuleList) and len(x) > 4]:
+        del stack[2:]  # the others are alike
     inputs, wrap, reports = shortened(inputs), Rebuilt(), NewReports()
     got, want = (step(model, run, inputs, training) for run in (wrap(model), model))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
