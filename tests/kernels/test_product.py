@@ -82,7 +82,8 @@ def test_an_infinite_weight_spares_the_pixels_for_which_it_meets_padding():
     x, w, residual = torch.randn(2, 16, 30, 30), torch.randn(80, 16, 3, 3), torch.randn(2, 900, 80)
     w[70, 0, 0, 0] = math.inf
     eager = torch.conv2d(x, w, padding=1).flatten(2).mT
-    found = ours.fused_convolution(x, w.flatten(1).T, [residual], RESIDUAL, [3, 3, *[1] * 6])
+    with torch.autocast("cpu"):
+        found = ours.fused_convolution(x, w.flatten(1).T, [residual], RESIDUAL, [3, 3, *[1] * 6])
     torch.testing.assert_close(found[0], (eager + residual).relu(), atol=1e-4, rtol=1e-4)
 
 

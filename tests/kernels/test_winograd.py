@@ -44,13 +44,21 @@ def test_a_masked_filter_sees_nothing_of_later_pixels():
     assert convolved(x, w)[:, :, :9].equal(convolved(changed, w)[:, :, :9])
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_outliers_do_not_drown_the_results_whose_taps_pass_them_by(count):
+@pytest.mark.parametrize("count", [1, 4, 32])
+@pytest.mark.parametrize("filters", [1, 80])
+def test_outliers_do_not_drown_the_results_whose_taps_pass_them_by(count, filters):
     x, w = operands()
-    x[:, :count, 8, 8], w[:, :count, 0, 0] = 1e6, 0
-    exact = torch.conv2d(x.double(), w.double(), padding=1)[..., 9, 9]
-    eager = torch.conv2d(x, w, padding=1)[..., 9, 9]
-    assert error(convolved(x, w)[..., 9, 9], exact) <= 4 * error(eager, exact)
+    x[:, :count, 8, 8], w[:filters, :count, 0, 0] = 1e6, 0
+    exact = torch.conv2d(x.double(), w.double(), padding=1)[:, :filters, 9, 9]
+    eager = torch.conv2d(x, w, padding=1)[:, :filters, 9, 9]
+    assert error(convolved(x, w)[:, :filters, 9, 9], exact) <= 4 * error(eager, exact)
+
+
+def test_taps_that_meet_only_padding_do_not_drown_the_others():
+    x, w = torch.randn(50, 64, 1, 1), operands()[1]
+    w[..., 1, 1] /= 9
+    exact = torch.conv2d(x.double(), w.double(), padding=1)
+    assert error(convolved(x, w), exact) <= 4 * error(torch.conv2d(x, w, padding=1), exact)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from eqsat_fx.kernels.cpu.native.buffers import new_empty
+from eqsat_fx.kernels.cpu.native import buffers as kept
 
 CPU_ROWS, GPU_ROWS = 512, 2048
 """In a block. With fewer, reading the weight and adding to its gradient outweigh the matmuls."""
@@ -70,6 +70,13 @@ class _Rows(NamedTuple):
         return _Rows(*(x if x is None else x[rows, None] for x in self))
 
 
+def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """This may run where there is no compiler, so it never sets the pool up."""
+    if kept.is_in_use():
+        return kept.new_empty(like, *shape, dtype=dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
 class _Pass:
     """One pass over the blocks. Logits and sums of gradients are in the dtype `wide`."""
 
@@ -82,7 +89,7 @@ class _Pass:
     ) -> None:
         self.hidden, self.weight, self.bias = operands
         self.dhidden, self.dweight, self.dbias = (
-            new_empty(x, *x.shape, dtype=wide).zero_() if needed else None
+            _empty(x, x.shape, wide).zero_() if needed else None
             for x, needed in zip(operands, wanted, strict=True)
         )
         self.wide, self.onednn = wide, onednn and self.hidden.dtype == wide == torch.float32
@@ -95,7 +102,7 @@ class _Pass:
         step = block_rows(count, classes, self.hidden.device)
         gradients = [x for x in (self.dhidden, self.dweight, self.dbias) if x is not None]
         losses = self.hidden.new_zeros(count, 1, dtype=self.wide)
-        buffers = new_empty(losses, 1 + (given.cap is not None), step, classes)
+        buffers = _empty(losses, (1 + (given.cap is not None), step, classes), self.wide)
         for rows in _pieces(count, step):
             own, blocks = given.block(rows), buffers[:, : rows.stop - rows.start]
             hidden, logp, squashed = self.hidden[rows].contiguous(), blocks[0], blocks[-1]

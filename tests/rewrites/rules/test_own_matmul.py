@@ -283,7 +283,7 @@ def test_the_weights_of_a_norm_are_no_mask_of_channels(trainable, without_native
 
 @pytest.mark.parametrize(
     ("depth", "width", "is_ours"),
-    [(8, 512, False), (768, 512, True), (384, 64, True), (32, 16, False)],
+    [(8, 16, False), (768, 512, True), (384, 64, True), (32, 16, False)],
 )
 def test_a_small_lead_does_not_pay_for_short_sums(depth, width, is_ours, monkeypatch):
     rate = reference("cpu").rates.float32

@@ -4,6 +4,7 @@
 #include <c10/core/Allocator.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <map>
@@ -22,6 +23,8 @@ class Arena : public c10::Allocator {
   std::mutex mutex;
 
   explicit Arena(size_t limit) {
+    rlimit addresses;  // Under such a limit, even the unused part would be missed.
+    if (getrlimit(RLIMIT_AS, &addresses) || addresses.rlim_cur != RLIM_INFINITY) return;
     limit = limit / HUGE_PAGE * HUGE_PAGE;
     void* start = mmap(nullptr, limit + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (start == MAP_FAILED) return;
@@ -74,7 +77,7 @@ class Arena : public c10::Allocator {
 
  private:
   std::map<char*, size_t> gaps, blocks;
-  char* usable = nullptr;  // From here on, no page counts against the process's limits.
+  char* usable = nullptr;  // From here on, no page counts as the process's data.
 
   void join(std::map<char*, size_t>::iterator gap) {
     const auto next = std::next(gap);

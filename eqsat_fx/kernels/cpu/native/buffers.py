@@ -60,7 +60,11 @@ def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(strides[::-1])[: len(shape)]
 
 
+def is_in_use() -> bool:
+    return bool(_allocator.cache_info().currsize and _allocator())
+
+
 def release_memory() -> None:
     """Hands the system the memory that compiled graphs keep between calls and do not use now."""
-    if _allocator.cache_info().currsize and _allocator():
+    if is_in_use():
         library("buffers", torch.float32).release()

@@ -225,9 +225,9 @@ def _convolution(
         order = _filter_order(images.size(1), window[0] * window[1])
         filters = filters.transpose(0, 1).flatten(1)[order, :columns]
     weight = filters.T.reshape(-1, images.size(1), *window[:2])
-    product = torch.conv2d(
-        images.float(), weight.float(), None, window[2:4], window[4:6], window[6:]
-    )
+    with torch.autocast("cpu", enabled=False):
+        geometry = window[2:4], window[4:6], window[6:]
+        product = torch.conv2d(images.float(), weight.float(), None, *geometry)
     extras = [product.permute(0, 2, 3, 1).reshape(whole), *extras]
     alone = plan.program._replace(products=0)
     plan = _planned((*_NO_WINDOW, *[0] * 12), _layouts(extras), alone, (1, *whole), 0)

@@ -2,13 +2,13 @@
 //
 // It multiplies every tap with every pixel under the filter, and lets the wrong pairs cancel. That
 // is as exact as the direct sum unless some taps or some inputs dwarf the others. Both are checked
-// on the way, and such filters and pixels are computed term by term.
+// on the way, and so is how much has cancelled. What fails is computed term by term.
 
 namespace {
 
 constexpr Size MOST_SQUARES = 56, PLACES = 16;
 constexpr Size JOINED = 2;  // So many levels are multiplied at once.
-constexpr Real UNEVEN_TAPS = 16, UNEVEN_INPUTS = 12, EXTREME = 1e15;
+constexpr Real UNEVEN_TAPS = 16, UNEVEN_INPUTS = 32, CANCELLED = 6, EXTREME = 1e15;
 
 INLINE Vec magnitude(Vec x) { return (Vec)((Flags)x & INT32_MAX); }
 
@@ -39,11 +39,7 @@ class Winograd : Blocks {
     if (!spread_pixels()) return directly(columns);
     bool is_spoiled = false;
     for (Size first = columns.first; first < columns.first + columns.size; first += STRIP)
-      if (add_up(strip(first))) {
-        write(strip(first));
-      } else {
-        is_spoiled |= directly(strip(first));
-      }
+      if (!add_up(strip(first)) || !write(strip(first))) is_spoiled |= directly(strip(first));
     return is_spoiled;
   }
 
@@ -100,7 +96,26 @@ class Winograd : Blocks {
     return is_spoiled;
   }
 
-  // False if a square has an input that is extreme, or far above the norm of most lanes' channels.
+  // True if none of a square's inputs is extreme, and most that are not 0 are near the greatest.
+  bool is_even(const Real* square, Size right, Size down) const {
+    auto each = [&](auto visit) __attribute__((always_inline)) {
+      for (const Real* line = square; line < square + 4 * down; line += down)
+        for (Size n = 0; n < channels; n += LANES)
+#pragma GCC unroll 4
+          for (int j = 0; j < 4; j++)
+            visit((Flags)magnitude(load(line + j * right + n, channels - n)));
+    };
+    Flags peaks{}, given{}, near{};  // As integers, magnitudes keep their order and a NaN is last.
+    each([&](Flags x) { peaks = x > peaks ? x : peaks, given -= x > 0; });
+    if (total((Vec)peaks < EXTREME ? Vec{} : all(1))) return false;
+    const Real peak = greatest((Vec)peaks);
+    const Flags least = (Flags)all(peak / UNEVEN_INPUTS);
+    each([&](Flags x) { near -= x > least; });
+    auto sum = [](Flags x) { return total(__builtin_convertvector(x, Vec)); };
+    return !peak || (peak * EXTREME > 1 && 2 * sum(near) >= std::max<Real>(sum(given), channels));
+  }
+
+  // False if a square is uneven.
   bool spread_pixels() {
     thread_local Buffer memory;
     inputs = memory.of(PLACES * (plane + of_sums)), sums = inputs + PLACES * plane;
@@ -109,16 +124,13 @@ class Winograd : Blocks {
     patch.copy(c.left.from(0, 0, 0), SCRATCH.left, starts);
     const Size right = patch.offset(1), down = patch.offset(4), plane = this->plane;
     for (Size s = 0; s < squares.size; s++) {
-      Vec energy{}, peaks{};
+      if (!is_even(starts[s], right, down)) return false;
       auto spread = [&](Size n, Size lanes) __attribute__((always_inline)) {
         Vec half[4][4], x[4];
 #pragma GCC unroll 4
         for (int j = 0; j < 4; j++) {
 #pragma GCC unroll 4
           for (int i = 0; i < 4; i++) x[i] = load(starts[s] + i * down + j * right + n, lanes);
-          energy += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
-          peaks = greater(greater(greater(magnitude(x[0]), magnitude(x[1])),
-                                  greater(magnitude(x[2]), magnitude(x[3]))), peaks);
           spread_inputs(x[0], x[1], x[2], x[3], half[j]);
         }
         Real* to = inputs + s * row + n;
@@ -132,10 +144,6 @@ class Winograd : Blocks {
       Size n = 0;
       for (; n + LANES <= channels; n += LANES) spread(n, LANES);
       if (n < channels) spread(n, channels - n);
-      const Real peak = greatest(peaks), least = peak / UNEVEN_INPUTS;
-      const bool is_even = 2 * total(energy >= least * least ? all(1) : Vec{}) >= LANES;
-      const bool is_moderate = total(energy) < EXTREME * EXTREME && (!peak || peak * EXTREME > 1);
-      if (!is_even || !is_moderate) return false;
     }
     return true;
   }
@@ -208,31 +216,52 @@ class Winograd : Blocks {
     return true;
   }
 
-  void write(Span some) const {
+  // False if all of a pixel's results are far below some sum that went into them.
+  bool write(Span some) const {
+    bool is_exact = true;
     for_lines(TILE_ROWS / 2, [&](Size first, Span upper, Span lower) {
       alignas(64) Real later[BLOCK_SIZE];
-      Real* const now = blocks;
-      const Size apart = of_sums;
       prefetch_operands(upper, some), prefetch_operands(lower, some);
-      for (Size pixel = 0; pixel < upper.size; pixel += 2)
-        for (Size n = 0; n < some.size; n += LANES) {
-          const Real* from = sums + (first + pixel / 2) * STRIP + n;
-          Vec x[4][2], y[2];
-#pragma GCC unroll 4
-          for (int i = 0; i < 4; i++, from += 4 * apart)
-            join(load(from), load(from + apart), load(from + 2 * apart), load(from + 3 * apart),
-                 x[i][0], x[i][1]);
-#pragma GCC unroll 2
-          for (int j = 0; j < 2; j++) {
-            join(x[0][j], x[1][j], x[2][j], x[3][j], y[0], y[1]);
-            store(now + (pixel + j) * STRIP + n, y[0]);
-            store(later + (pixel + j) * STRIP + n, y[1]);
-          }
-        }
+      for (Size pixel = 0; pixel < upper.size; pixel += 2) {
+        Real* const to[] = {blocks + pixel * STRIP, later + pixel * STRIP};
+        const Size wide = std::min<Size>(upper.size - pixel, 2), high = lower.size ? 2 : 1;
+        is_exact &= gather(sums + (first + pixel / 2) * STRIP, some.size, to, wide, high);
+      }
       finish(upper, some);
-      std::memcpy(now, later, lower.size * STRIP * sizeof(Real));
+      std::memcpy(blocks, later, lower.size * STRIP * sizeof(Real));
       if (lower.size) finish(lower, some);
     });
+    return is_exact;
+  }
+
+  // One square's results, into two lines. The sums that all four share stand for the others.
+  bool gather(const Real* from, Size count, Real* const (&to)[2], Size wide, Size high) const {
+    const Size apart = of_sums;
+    Vec shared{}, results[2][2] = {};
+    for (Size n = 0; n < count; n += LANES) {
+      Vec x[4][2], y[2];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; i++) {
+        const Real* own = from + 4 * i * apart + n;
+        const Vec b = load(own + apart), c = load(own + 2 * apart);
+        join(load(own), b, c, load(own + 3 * apart), x[i][0], x[i][1]);
+        if (i == 1 || i == 2) shared = greater(greater(magnitude(b), magnitude(c)), shared);
+      }
+#pragma GCC unroll 2
+      for (int j = 0; j < 2; j++) {
+        join(x[0][j], x[1][j], x[2][j], x[3][j], y[0], y[1]);
+#pragma GCC unroll 2
+        for (int i = 0; i < 2; i++) {
+          store(to[i] + j * STRIP + n, y[i]);
+          results[i][j] = greater(magnitude(y[i]), results[i][j]);
+        }
+      }
+    }
+    const Real least = greatest(shared) / CANCELLED;
+    bool is_exact = true;
+    for (Size i = 0; i < high; i++)
+      for (Size j = 0; j < wide; j++) is_exact &= greatest(results[i][j]) >= least;
+    return is_exact;
   }
 };
 
