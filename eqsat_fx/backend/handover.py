@@ -1,5 +1,6 @@
 """The hand-over to Inductor. Its settings are patched for one compile, never for the process."""
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,7 @@ from eqsat_fx.backend import patterns
 from eqsat_fx.backend.barriers import add_barriers
 from eqsat_fx.backend.decompositions import shielded
 from eqsat_fx.backend.fold_barriers import add_fold_barriers
-from eqsat_fx.backend.kept_buffers import KeepBuffers
+from eqsat_fx.backend.generation import BeforeGeneration
 from eqsat_fx.backend.lone_results import unwrap_lone_results
 from eqsat_fx.backend.long_sums import add_up_as_computed
 from eqsat_fx.backend.recomputation import recomputing_pays
@@ -158,16 +159,18 @@ class Handover:
             # Inductor decides when to run the first pass by whether it has an identity.
             patches[hook] = kind(theirs, ours, partial(self._identity, lasting=ours is forward))
         if keeps_buffers and getattr(config, inductor.SCHEDULER_HOOK, "absent") is None:
-            patches.setdefault(inductor.SCHEDULER_HOOK, KeepBuffers())
+            patches.setdefault(inductor.SCHEDULER_HOOK, BeforeGeneration())
         with config.patch(patches):
             table = decompositions()
         keywords: dict[str, Any] = {"config_patches": patches, "decompositions": table}
+        # The backward is lowered later, outside of `_compile`.
+        keywords["inner_compile"] = _collecting_seldom()(inductor.lowering_compiler())
         inspect.signature(compile_fx).bind(None, None, **keywords)
         return partial(self._compile, partial(compile_fx, **keywords))
 
     def _compile(self, compiler: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            with self._settings:
+            with self._settings, _collecting_seldom():
                 return compiler(*arguments)
         except Exception:  # Inductor may have wrapped ours in one of its own
             cause, self._cause = self._cause, None
@@ -206,6 +209,17 @@ class Handover:
         except MOVED as error:
             self._cause = error
             raise
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A compile makes millions of objects that stay, and full collections would take 8% of it."""
+    usual = young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young and max(young, 50_000), middle, 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

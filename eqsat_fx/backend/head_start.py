@@ -5,6 +5,7 @@ our own kernels take seconds in other processes, during which this one would be 
 """
 
 import contextvars
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
@@ -12,7 +13,7 @@ import torch
 from torch import fx
 
 from eqsat_fx.backend.compilation import Compilation
-from eqsat_fx.backend.kept_buffers import makes_large_buffers
+from eqsat_fx.backend.generation import makes_large_buffers
 from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
 from eqsat_fx.kernels.cpu.native.build import TYPES, begin_building
@@ -37,14 +38,14 @@ class HeadStart:
         if HeadStart._has_probed or not is_worth_it:
             return
         HeadStart._has_probed = True
-        self._threads = ThreadPoolExecutor(2)
-        # The longest job is first. Inductor meets any error again, when it looks for itself.
-        self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)
+        self._threads = ThreadPoolExecutor(1 if (os.cpu_count() or 1) <= 2 else 2)  # a core is ours
+        # In the order in which they are needed. Any error is met again then.
         for dtype in _attention_dtypes(compilation.module.graph):
             if compilation.target.has("native", dtype):
                 begin_building("attention", dtype, self._threads)
         if compilation.target.rates.native and compilation.target.has("native", torch.float32):
             begin_building("product", torch.float32, self._threads)
+        self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)
         if compilation.keeps_buffers and makes_large_buffers(graph):
             begin_building("buffers", torch.float32, self._threads)
 

@@ -1,7 +1,8 @@
 """The private names that the backend needs of Inductor."""
 
+import ast
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import Any
 
@@ -40,6 +41,13 @@ def compiler() -> Callable[..., Any]:
     return compile_fx
 
 
+def lowering_compiler() -> Callable[..., Any]:
+    """What `compiler()` gives each forward and backward graph to."""
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    return compile_fx_inner
+
+
 def joint_patterns() -> list[Any]:
     from torch._inductor.fx_passes import joint_graph
 
@@ -67,10 +75,26 @@ def recomputing_operands() -> AbstractContextManager[Any]:
     return torch._functorch.config.patch(ban_recompute_materialized_backward=False)
 
 
-def being_generated() -> tuple[fx.Graph, Callable[[str], object] | None]:
-    """In a pass of the scheduler: the graph, and what adds a line to the head of its Python."""
+def being_generated() -> tuple[fx.Graph, Any]:
+    """In a pass of the scheduler: the graph, and the writer of its code if that is Python."""
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.virtualized import V
 
     code = getattr(V.graph, "wrapper_code", None)
-    return V.graph.graph, code.header.writeline if type(code) is PythonWrapperCodegen else None
+    return V.graph.graph, code if type(code) is PythonWrapperCodegen else None
+
+
+def build_kernels_as_defined(code: Any) -> None:
+    """Inductor would start on them once all are written. It then finds these in its cache."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    define = code.define_kernel
+
+    def define_and_build(name: str, body: str, *args: Any, **kwargs: Any) -> Any:
+        if body.startswith("async_compile.cpp_pybinding("):
+            with suppress(Exception):  # Inductor meets it again
+                call: Any = ast.parse(body, mode="eval").body
+                AsyncCompile().cpp_pybinding(*map(ast.literal_eval, call.args))
+        return define(name, body, *args, **kwargs)
+
+    code.define_kernel = define_and_build

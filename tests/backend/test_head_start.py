@@ -5,6 +5,7 @@ from uuid import uuid4
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.cpp_builder import CppBuilder
 
 from eqsat_fx import internals
@@ -59,6 +60,23 @@ def test_under_autocast_it_is_built_for_the_dtype_of_the_products(function, dtyp
     with torch.autocast("cpu"):
         torch.compile(function, backend=backend)(torch.randn(1, 1, 4, 4))
     assert guesses == [{dtype}]
+
+
+def test_inductors_kernel_is_built_once_and_before_the_code_is_whole(monkeypatch):
+    events, build, generate = [], CppBuilder.build, PythonWrapperCodegen.generate
+    number = uuid4().int % 10**6
+
+    def building(self):
+        events.extend(["build"] * self.get_target_file_path().endswith("main.so"))
+        build(self)
+
+    monkeypatch.setattr(CppBuilder, "build", building)
+    monkeypatch.setattr(
+        PythonWrapperCodegen, "generate", lambda *x: events.append("whole") or generate(*x)
+    )
+    options = {"strict": True, "compile_threads": 1}
+    found = torch.compile(lambda x: x + number, backend="eqsat", options=options)(torch.arange(3))
+    assert found.tolist() == [number, number + 1, number + 2] and events == ["build", "whole"]
 
 
 def test_a_build_that_failed_ahead_is_tried_again(monkeypatch):

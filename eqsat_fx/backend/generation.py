@@ -1,4 +1,4 @@
-"""Has Inductor's generated code take its large buffers from our allocator."""
+"""What we change in the Python that Inductor writes for a CPU graph, and in how it is built."""
 
 from contextlib import suppress
 from typing import Any
@@ -17,14 +17,16 @@ def makes_large_buffers(graph: fx.Graph) -> bool:
     return any(type(size) is not int or size >= buffers.LEAST for size in sizes)
 
 
-class KeepBuffers(inductor.SchedulerPass):
-    """No earlier hook can reach the head of the code."""
+class BeforeGeneration(inductor.SchedulerPass):
+    """Large buffers come from our pool, and each kernel is built while the next are written."""
 
     def __call__(self, nodes: list[Any]) -> list[Any]:
-        with suppress(*MOVED):  # the code is right without it
-            graph, add_line = inductor.being_generated()
-            if add_line and makes_large_buffers(graph):
-                add_line(f"from {buffers.__name__} import empty_strided_cpu")
+        with suppress(*MOVED):  # the code is right without either
+            graph, code = inductor.being_generated()
+            if code and makes_large_buffers(graph):
+                code.header.writeline(f"from {buffers.__name__} import empty_strided_cpu")
+            if code:
+                inductor.build_kernels_as_defined(code)
         return nodes
 
     def uuid(self) -> str:
