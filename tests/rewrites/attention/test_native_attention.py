@@ -160,15 +160,19 @@ def test_half_precision_is_trained_as_exactly_as_in_eager(name):
     assert rebuilt.operators["trained_attention"]
 
 
-@pytest.mark.parametrize("lead", [1 / 16, 4])
-def test_the_rates_decide_who_trains_under_autocast(lead):
+@pytest.mark.parametrize(
+    ("lead", "numerics", "fused"), [(1 / 16, "rounding", 1), (4, "rounding", 0), (4, "fast", 1)]
+)
+def test_the_rates_decide_who_trains_under_autocast(lead, numerics, fused):
+    """torch's backward is inexact on large scores, so by default it stays unfused instead."""
+
     def function(q, k, v, real):
         with torch.autocast("cpu"):
             return (q @ k.mT / 16 + torch.where(real, 0, -1e30)).softmax(-1) @ v
 
-    rebuilt = Rebuilt(skip=["rows"], target=multiplying_halves_at(lead))
+    rebuilt = Rebuilt(skip=["rows"], target=multiplying_halves_at(lead), numerics=numerics)
     assert not differences(lambda: (function, [*qkv(), torch.rand(200) < 0.7]), rebuilt, True)
-    assert (rebuilt.operators[FUSED], rebuilt.operators["trained_attention"]) == (1, lead < 1)
+    assert (rebuilt.operators[FUSED], rebuilt.operators["trained_attention"]) == (fused, lead < 1)
 
 
 def dropping(q, k, v):
