@@ -15,7 +15,6 @@ from eqsat_fx.kernels.cpu.native.build import builds, library
 LEAST = 1 << 19
 """Bytes. The C library keeps smaller blocks itself, and is a few microseconds faster."""
 _LIMIT, _USUAL_LIMIT = "EQSAT_FX_KEEP_MB", "2048"
-_CPU = torch.device("cpu")
 
 
 def limit() -> int:
