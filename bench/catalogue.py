@@ -7,7 +7,15 @@ from functools import partial
 
 import torch
 
-from bench.workloads import applications, fragments, in_use, models, published
+from bench.workloads import (
+    applications,
+    convolutions,
+    fragments,
+    in_use,
+    models,
+    published,
+    requested,
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,8 @@ def from_model(make):
 
 GROUPS = {
     "fragments": (fragments.CASES, from_fragment),
+    "convolutions": (convolutions.CASES, from_fragment),
+    "requested": (requested.CASES, from_fragment),
     "mirrors": (fragments.MIRRORS, from_fragment),
     "unfused": (models.UNFUSED, from_model),
     "tuned": (models.TUNED, from_model),

@@ -12,7 +12,7 @@ import torch._inductor.config
 
 FAMILIES = """
     noop concat batch softmax attention algebra relative activation narrow fold store epilogue
-    onednn loss
+    onednn loss linear convolution order structured
 """.split()
 
 

@@ -67,7 +67,7 @@ class Engine:
         is_body = job.for_inductor and job.stage == "inference" and not is_outermost(self.graph)
         self.gives_results = job.stage != "joint" and not is_body
         """False for a joint graph, which has had its forward stage, and for an operator's body."""
-        self.may_zero = self.gives_results and job.is_whole
+        self.may_zero = self.gives_results and job.is_whole and not job.is_preliminary
         if options.padding == "zero" and self.may_zero:
             mark_outputs(self.graph)
         with internals.autocast_as(internals.autocasting() if job.stage == "forward" else {}):
@@ -76,9 +76,8 @@ class Engine:
         rules = [each for rule in options.selected() for each in (rule, *rule.variants)]
         rules = [] if is_branch(self.graph) else rules
         self.egraph = EGraph(rules, differentiable=job.stage == "forward")
-        self.saturation = Saturation(
-            self.egraph, options.node_limit, options.iteration_limit, self.deadline
-        )
+        limits = options.node_limit, options.iteration_limit, self.deadline
+        self.saturation = Saturation(self.egraph, *limits, is_preliminary=job.is_preliminary)
 
     def close(self) -> None:
         self.egraph.close()
@@ -108,7 +107,7 @@ class Engine:
                 stack.enter_context(internals.whole_operators())
             stack.enter_context(internals.keeping_symbols(self.symbolic))
             stack.enter_context(setting.applied(known))
-            stack.enter_context(torch.set_grad_enabled(known.differentiable))
+            stack.enter_context(torch.set_grad_enabled(job.has_gradients))
             stack.enter_context(internals.autocast_as(self.regions.autocast))
             yield
         self.seconds[step] = self.seconds.get(step, 0) + time.perf_counter() - start

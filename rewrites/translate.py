@@ -24,6 +24,7 @@ modules_of("eqsat_fx.rewrites.attention")
 aten = torch.ops.aten
 Translation = Term | Sequence[Term | None]
 _DROPOUT = [aten.empty_like.default, aten.bernoulli_.float, aten.div_.Scalar, aten.mul.Tensor]
+_INVERSE = [aten.linalg_inv_ex.default, aten._linalg_check_errors.default]
 _FALSE_STRIDES = {"copysign", "heaviside", "ldexp", "logaddexp", "logaddexp2", "xlogy"}
 _FALSE_STRIDES |= {"logit_backward", "special_xlog1py"}
 """Pointwise operators whose fake results do not follow the strides of their operands."""
@@ -41,7 +42,7 @@ def translate(
             translator.terms[id(value)] = term
     # The steps around a matmul, as in an einsum, hand their strides to nobody.
     has_matmul = any(call.target is aten.bmm.default for call in trace.calls)
-    for call in _with_whole_dropouts(trace.calls):
+    for call in _with_whole_operators(trace.calls):
         is_hidden = has_matmul and call.result is not trace.result
         require(is_hidden or not has_false_strides(call), "its strides could not be restored")
         translator.add(call)
@@ -52,11 +53,14 @@ def translate(
     return unchanged(result) if result.term.number >= 0 else result.term
 
 
-def _with_whole_dropouts(calls: Sequence[Recorded]) -> list[Recorded]:
-    """On a CPU, torch's dropout is four calls."""
+def _with_whole_operators(calls: Sequence[Recorded]) -> list[Recorded]:
+    """On a CPU, torch's dropout is four calls. An inverse is two."""
     found: list[Recorded] = []
     for call in calls:
         found.append(call)
+        if [x.target for x in found[-2:]] == _INVERSE:
+            args, (inverse, _) = found[-2].args, found[-2].result
+            found[-2:] = [Recorded(aten.linalg_inv.default, args[:1], {}, inverse)]
         if [x.target for x in found[-4:]] == _DROPOUT:
             blank, noise, scaled, product = found[-4:]
             x = blank.args[0]

@@ -1,5 +1,6 @@
 """The optimizer's part in one compile. Imports are late for the reason given in `__init__`."""
 
+import re
 import time
 import warnings
 from collections import deque
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from eqsat_fx.inputs.job import Stage
 
 REPORTS: deque[Report] = deque(maxlen=1000)
+_DECOMPOSED = re.compile(r"interpolate|_?upsample.*|inverse|linalg_inv(\.default)?")
 
 
 def tell(outcome: str, error: BaseException, *, strict: bool) -> str:
@@ -49,7 +51,8 @@ class Compilation:
             self.target = target_for(self.device, options.described, runs_here=True)
         self.options = replace(options, target=self.target)
         self.keeps_buffers = self.device.type == "cpu" and "native" in self.target.kernels
-        self.training = torch.is_grad_enabled() and any(
+        self.grad_enabled = torch.is_grad_enabled()
+        self.training = self.grad_enabled and any(
             t.requires_grad
             for t in tensors_in([value_of(x) for x in module.graph.output_node().all_input_nodes])
         )
@@ -81,9 +84,18 @@ class Compilation:
         from eqsat_fx import internals
 
         # The bodies of higher-order operators come here too, but not their grad mode.
-        if self.training and graph.owning_module is self.module:
+        if graph.owning_module is self.module and (self.training or self._hides_laws(graph)):
             with internals.autocast_as(self.autocast):
                 self._optimize(self.module, "forward")
+
+    def _hides_laws(self, graph: fx.Graph) -> bool:
+        """True if the graph calls an operator that the joint stage would only see in pieces."""
+        from eqsat_fx import internals
+
+        targets = [node.target for node in graph.nodes if node.op.startswith("call")]
+        names = (getattr(target, "__name__", str(target)) for target in targets)
+        switches = not self.grad_enabled and internals.SET_GRAD in targets
+        return not switches and any(map(_DECOMPOSED.fullmatch, names))
 
     def joint_stage(self, graph: fx.Graph) -> None:
 
@@ -119,6 +131,8 @@ class Compilation:
             return
         job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen)
         job = replace(job, may_wait=waits, may_redraw=redraws, is_whole=self.is_whole)
+        job = replace(job, grad_enabled=self.grad_enabled)
+        job = replace(job, is_preliminary=stage == "forward" and not self.training)
         deadline = time.monotonic() + self.options.time_limit
         graph, report = attempt(job, self.options)
         REPORTS.append(report)

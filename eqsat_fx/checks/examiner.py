@@ -93,7 +93,7 @@ class Examiner:
         return outcomes[0] if all(x.unchecked for x in outcomes) else Outcome(is_shrunk=True)
 
     def _remembered(self, near: Sides, anchors: Mapping[fx.Node, fx.Node], sizes: Sizes) -> Outcome:
-        mode = self.engine.job.stage == "forward", self.engine.regions.autocast
+        mode = self.engine.job.has_gradients, self.engine.regions.autocast
         key = near.digest(sizes) + repr(mode).encode()
         if key in self.outcomes:
             return self.outcomes[key]
@@ -140,7 +140,7 @@ class Examiner:
         engine = self.engine
         self.spent += work.TRACE * len(sides)
         try:
-            return traced(sides, sizes, engine.regions.autocast, engine.job.stage == "forward")
+            return traced(sides, sizes, engine.regions.autocast, engine.job.has_gradients)
         except NewSideError as error:
             return Outcome(difference=Difference(str(error), error.program))
         except UncheckableError as reason:

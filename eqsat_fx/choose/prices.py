@@ -14,7 +14,6 @@ from eqsat_fx.rewrites.analyses.demand import MOVED, RETURNED
 from eqsat_fx.rewrites.operators.contraction import on_pixels
 from eqsat_fx.rewrites.operators.dropout import Drawn, draws
 from eqsat_fx.rewrites.operators.gather import Gather
-from eqsat_fx.rewrites.operators.native_matmul import NativeMatmul
 from eqsat_fx.rewrites.operators.packing import Pack
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.indexed import Copy, View
@@ -111,8 +110,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         elif not term.facts.backward and any(x.facts.backward for x in operands):
             continue
         else:
-            is_foreign = term.op.library and not isinstance(term.op, NativeMatmul)
-            is_new_call = is_foreign and term.op not in called
+            is_new_call = term.op.library and not term.op.is_own and term.op not in called
             reorders = term.is_batched and isinstance(term.op, Gather)
             margin = LIBRARY_MARGIN if is_new_call or reorders else MARGIN
             margin = PREFERENCE if term.op.is_preferred else margin

@@ -180,7 +180,7 @@ class _Encoder:
             numel=product(shape_of(value)),
             dtype=value.dtype,
             device=value.device,
-            requires_grad=value.requires_grad and setting.current().differentiable,
+            requires_grad=value.requires_grad and torch.is_grad_enabled(),
         )
 
 
@@ -190,5 +190,5 @@ def _check(term: Term, node: fx.Node) -> None:
     require(is_plain(value), "the result is not a plain tensor")
     expected = (product(shape_of(value)), value.dtype, value.device)
     require(term.facts[:3] == expected, "the size, dtype or device differs")
-    if setting.current().differentiable:
+    if torch.is_grad_enabled():
         require(term.requires_grad == value.requires_grad, "the gradient differs")

@@ -129,7 +129,7 @@ class Emitter:
             {key: self.origin.meta[key] for key in INHERITED if key in self.origin.meta}
         )
         node.meta[self.key] = value
-        self._results.append(node)
+        self._results += [node] * (value is not None)
         if isinstance(target, internals.OpOverload):
             alike = self.origin.meta if target is self.origin.target else {}
             node.meta["original_aten"] = alike.get("original_aten", target)
@@ -211,7 +211,8 @@ def _needed(calls: Sequence[Recorded], result: object) -> list[Recorded]:
     leaves = internals.pytree.tree_leaves
     wanted, kept = set(map(id, leaves(result))), []
     for call in reversed(calls):
-        if not wanted.isdisjoint(map(id, leaves(call.result))):
+        raises = call.target is aten._linalg_check_errors.default
+        if raises or not wanted.isdisjoint(map(id, leaves(call.result))):
             kept.append(call)
             wanted.update(map(id, leaves((call.args, call.kwargs))))
     return kept[::-1]

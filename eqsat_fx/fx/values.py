@@ -51,6 +51,7 @@ def main_device(graph: fx.Graph) -> torch.device:
 
 
 def convolves_on_cpu(graph: fx.Graph) -> bool:
-    """In two dimensions. Only a graph of ATen operators is seen to."""
-    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    """In two dimensions."""
+    targets = torch.ops.aten.convolution.default, torch.conv2d, torch.conv_transpose2d
+    nodes = (x for target in targets for x in graph.find_nodes(op="call_function", target=target))
     return any(x.is_cpu and x.dim() == 4 for x in map(value_of, nodes))

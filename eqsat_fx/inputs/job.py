@@ -27,3 +27,12 @@ class Job:
     """False where dropout must draw the numbers that it would as written."""
     is_whole: bool = True
     """False for a part of a call, whose outputs a later part reads."""
+    is_preliminary: bool = False
+    """A forward graph that is not trained. It only gets the laws that decompositions would hide."""
+    grad_enabled: bool = True
+    """The mode in which a forward graph is entered."""
+
+    @property
+    def has_gradients(self) -> bool:
+        """Autograd records its result."""
+        return self.stage == "forward" and self.grad_enabled

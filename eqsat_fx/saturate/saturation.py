@@ -12,7 +12,7 @@ from eqsat_fx.rewrites.conditions import Refusal
 from eqsat_fx.rewrites.laws.accuracy import Accuracy
 from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.operators.slices import Concat
-from eqsat_fx.rewrites.rules import AFTER, NORMAL_FORMS, SCHEDULE
+from eqsat_fx.rewrites.rules import AFTER, NORMAL_FORMS, PRELIMINARY, SCHEDULE
 from eqsat_fx.rewrites.terms.indexed import Indexed
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.saturate.egraph import EGraph, Step
@@ -25,9 +25,16 @@ class Saturation:
     """Iterate over it to run one iteration at a time."""
 
     def __init__(
-        self, egraph: EGraph, node_limit: int, iteration_limit: int, deadline: float
+        self,
+        egraph: EGraph,
+        node_limit: int,
+        iteration_limit: int,
+        deadline: float,
+        *,
+        is_preliminary: bool = False,
     ) -> None:
         self.egraph = egraph
+        self.schedule = PRELIMINARY if is_preliminary else SCHEDULE
         self.node_limit, self.iteration_limit = node_limit, iteration_limit
         self.deadline = deadline
         self.iterations: list[Iteration] = []
@@ -43,17 +50,17 @@ class Saturation:
         """Goes round the phases, each to its own fixpoint, until none has anything to add."""
         quiet: set[str] = set()
         waiting = dict(AFTER)
-        for phase in cycle(SCHEDULE):
+        for phase in cycle(self.schedule):
             if phase in waiting:
                 continue
             waiting = {later: first for later, first in waiting.items() if first != phase}
             while phase not in quiet:
                 if self._out_of_budget():
                     return
-                searches = [*NORMAL_FORMS[: SCHEDULE.index(phase)], phase]
+                searches = [*NORMAL_FORMS[: self.schedule.index(phase)], phase]
                 quiet = set() if self._iterate(phase, searches) else quiet.union(searches)
                 yield self.iterations[-1]
-            if quiet.issuperset(SCHEDULE):
+            if quiet.issuperset(self.schedule):
                 return
 
     def _out_of_budget(self) -> bool:

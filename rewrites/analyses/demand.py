@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from eqsat_fx.rewrites.operators.resampling import Resample
 from eqsat_fx.rewrites.operators.slices import Concat, Slice
 from eqsat_fx.rewrites.terms.indexed import View, source
 from eqsat_fx.rewrites.terms.term import Term
@@ -16,7 +17,8 @@ def mark_needed(readers_first: Iterable[Term]) -> None:
     """No law of linearity can avoid computing these."""
     for term in readers_first:
         name = term.op.name
-        if name not in _SHRINKING and (name not in _LINEAR or is_needed(term)):
+        shrinks = name in _SHRINKING or isinstance(term.op, Resample)
+        if not shrinks and (name not in _LINEAR or is_needed(term)):
             for x in term.operands:
                 x.marks += (NEEDED,) * (not is_needed(x))
 

@@ -88,12 +88,16 @@ class Contract(Labelled):
         return work + a.relayout([batch, m, k], (1, 2)) + b.relayout([batch, k, n], (1, 2))
 
 
+def at_onednn_rate(size: Matmul) -> Matmul:
+    rates = setting.current().target.rates
+    return size._replace(rate=rates.onednn / rates.float32)
+
+
 def as_convolution(size: Matmul, term: Term) -> Matmul:
-    """At the rate of oneDNN, on which torch convolves."""
+    """torch convolves on oneDNN."""
     target = setting.current().target.on(term.device)
-    if term.dtype != torch.float32 or not target.has("onednn", term.dtype):
-        return size
-    return size._replace(rate=target.rates.onednn / target.rates.float32)
+    is_served = term.dtype == torch.float32 and target.has("onednn", term.dtype)
+    return at_onednn_rate(size) if is_served else size
 
 
 def on_pixels(product: Term) -> tuple[Indexed, Indexed, Plan, list[Axis]] | None:

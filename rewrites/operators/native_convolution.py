@@ -10,6 +10,7 @@ from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.contraction import Plan, on_pixels
 from eqsat_fx.rewrites.operators.convolution import Convolve
 from eqsat_fx.rewrites.operators.native_matmul import NativeMatmul
+from eqsat_fx.rewrites.operators.spatial import Window
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axis, among, extent, leaves, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, opened
@@ -53,16 +54,16 @@ def _unfolded(product: Term) -> Unfolded:
     _, (x, w), result, coupled = opened(product)
     op = product.having(Convolve).op
     require(op.groups == 1 and len(op.image) <= 3, "it is grouped, or has three dimensions")
-    image, pairs = op.image, [op.kernel[1:], *((pair * 2)[:2] for pair in op.geometry)]
+    require(not op.is_transposed, "it is transposed")
+    image, windows = op.image, op.windows
     if len(image) == 2:  # a line is an image of one row
-        image = image[0], 1, image[1]
-        pairs = [(neutral, pair[0]) for neutral, pair in zip(_ONE_BY_ONE[::2], pairs, strict=True)]
-    window = tuple(n for pair in pairs for n in pair)
+        image, windows = (image[0], 1, image[1]), (Window(), *windows)
+    window = tuple(n for pair in zip(*windows, strict=True) for n in pair)
     images, filters = among(result, x.axes), among(result, w.axes)
     plan = Plan(images, without(result, [*images, *filters]), filters, among(coupled, w.axes))
     is_plain = x.axes == [*images, *among(coupled, x.axes)] and w.axes == [*filters, *plan.k]
     require(is_plain, "an operand is read in another order")
-    return Unfolded(x, w, plan, leaves(result), image, window)  # type: ignore[arg-type]
+    return Unfolded(x, w, plan, leaves(result), image, window)
 
 
 @dataclass(frozen=True)

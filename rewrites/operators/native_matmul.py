@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 
@@ -59,6 +60,7 @@ def _lead(rows: float, dtype: torch.dtype) -> float:
 
 @dataclass(frozen=True)
 class NativeMatmul(MatmulEpilogue):
+    is_own: ClassVar[bool] = True
     is_packed: bool = False
     """The weights are frozen, so freezing copies them into panels once."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.operators.contraction import Plan
+from eqsat_fx.rewrites.operators.contraction import Plan, at_onednn_rate
 from eqsat_fx.rewrites.operators.epilogue import Tiled
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.indexed import Indexed
@@ -21,9 +21,7 @@ def has_faster_onednn(x: torch.Tensor | Term) -> bool:
 
 
 def on_onednn(work: Work) -> Work:
-    rates = setting.current().target.rates
-    lead = rates.onednn / rates.float32
-    return replace(work, matmuls=tuple(x._replace(rate=lead) for x in work.matmuls))
+    return replace(work, matmuls=tuple(map(at_onednn_rate, work.matmuls)))
 
 
 @dataclass(frozen=True)

@@ -438,6 +438,16 @@ def _triangle(call: Call, x: Shaped, diagonal: Size) -> Term:
     return if_else(inside, value, 0).arranged(dims)
 
 
+@translates(aten.diag_embed.default)
+def _diagonal_matrix(call: Call, x: Shaped, offset: int, a: int, b: int) -> Term:
+    require(offset == 0 and x.shape[-1] != 1, "it is not the diagonal of a square")
+    dims = fresh(call.shape)
+    rows, columns = dims[a], dims[b]
+    value = Indexed(x.term, [*(axis for axis in dims if axis not in (rows, columns)), columns])
+    on_it = compare("eq", positions([rows], call.device), positions([columns], call.device))
+    return if_else(on_it, value, 0).arranged(dims)
+
+
 @translates(inductor_prims.fma)
 def _fma(call: Call, a: Any, b: Any, c: Any) -> Term:
     require(

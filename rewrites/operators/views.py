@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from eqsat_fx.rewrites.conditions import require
-from eqsat_fx.rewrites.terms.axes import Axis, fresh
+from eqsat_fx.rewrites.terms.axes import fresh
 from eqsat_fx.rewrites.terms.sizes import Size
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates, unchanged, viewed
@@ -32,12 +32,6 @@ def _reshape(call: Call, x: Shaped, *_: object, **__: object) -> Term:
 @translates(aten.view.dtype, exact=True)
 def _reinterpret(call: Call, x: Shaped, dtype: torch.dtype) -> Term:
     require(dtype == x.term.dtype and not x.term.requires_grad, "it reinterprets or detaches")
-    return unchanged(x)
-
-
-@translates(aten.constant_pad_nd.default, exact=True)
-def _pad(call: Call, x: Shaped, pad: Sequence[Size], value: object) -> Term:
-    require(all(size == 0 for size in pad), "it pads")
     return unchanged(x)
 
 
@@ -74,19 +68,3 @@ def _repeat(call: Call, x: Shaped, repeats: Sequence[Size]) -> Term:
     value, dims = Shaped(x.term, (1,) * (len(repeats) - len(x.shape)) + x.shape).indexed()
     pairs = zip(fresh(repeats), dims, strict=True)
     return viewed(value, [axis for pair in pairs for axis in pair])
-
-
-@translates(
-    aten.upsample_nearest1d.default,
-    aten.upsample_nearest2d.default,
-    aten.upsample_nearest3d.default,
-)
-def _upsample(call: Call, x: Shaped, size: Sequence[Size], *scales: float | None) -> Term:
-    """A power of two is a broadcast. Other factors round their source index in floating point."""
-    value, dims = x.indexed()
-    axes = dims[:2]
-    for axis, after, scale in zip(dims[2:], size, scales, strict=True):
-        factors = [n for n in (1, 2, 4, 8, 16, 32) if after == n * axis.size and scale in (None, n)]
-        require(factors, "the factor is not a power of two")
-        axes += [axis, Axis(factors[0])]
-    return viewed(value, axes)

@@ -7,6 +7,8 @@ NORMAL_FORMS = ("views", "normalise")
 """These phases run first, and then beside every other."""
 SCHEDULE = (*NORMAL_FORMS, "recognise", "rows", "batch", "narrow", "siblings", "algebra", "kernels")
 """One round. Rounds repeat until nothing changes, so the order matters to speed alone."""
+PRELIMINARY = (*NORMAL_FORMS, "narrow", "algebra")
+"""The round for an inference graph that is yet to be decomposed, and is optimized again then."""
 AFTER = {"rows": "recognise"}
 """A phase that analyses the whole program waits until another has had its first turn."""
 

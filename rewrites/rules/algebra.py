@@ -7,13 +7,17 @@ e-graph small. Whether it does win is the cost model's decision.
 import math
 from collections.abc import Iterator
 from functools import reduce
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.demand import is_needed
+from eqsat_fx.rewrites.analyses.linearity import (
+    finished,
+    is_linear_in_a_product,
+    require_room,
+    uniform,
+)
 from eqsat_fx.rewrites.attention.partial import Partial
 from eqsat_fx.rewrites.conditions import bounded, where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
@@ -24,14 +28,13 @@ from eqsat_fx.rewrites.operators.gather import Gather, Reached, TakeAlong
 from eqsat_fx.rewrites.operators.pointwise import (
     Pointwise,
     add,
-    arguments,
     div,
     if_else,
     mul,
     pointwise,
-    pointwise_in,
 )
 from eqsat_fx.rewrites.operators.reductions import total
+from eqsat_fx.rewrites.operators.resampling import Resample
 from eqsat_fx.rewrites.operators.slices import Concat, sliced
 from eqsat_fx.rewrites.terms.axes import (
     Axes,
@@ -75,17 +78,6 @@ def _sides(product: Term, member: Term) -> tuple[Opened, Opened, Indexed]:
     return f, f.operands[i].open(member), f.operands[1 - i]
 
 
-def _uniform(f: Opened) -> list[Indexed | Any]:
-    """The arguments of a pointwise term in which nothing is promoted."""
-    where(
-        all(x.dtype in (pointwise_in(f).dtype, None) for x in f.operands), "an operand is promoted"
-    )
-    where(
-        len({x.term.device for x in f.operands if x.dtype}) == 1, "an operand is on another device"
-    )
-    return arguments(f)
-
-
 def _regrouped(x: Indexed, y: Indexed, z: Indexed, over: Axes) -> Indexed:
     return contract(x, contract(y, z, without(over, x.axes)), among(over, x.axes))
 
@@ -102,13 +94,16 @@ def _better_orders(inner: Opened, c: Indexed, over: Axes) -> Iterator[tuple[Inde
 
 
 @family.rule(
-    match(outer=Contract.using(inner=Contract)),
-    law="(a @ b) @ c = a @ (b @ c)",
+    match(outer=Contract.using(inner=named("Contract", "mul"))),
+    law="(a @ b) @ c = a @ (b @ c), and so for an outer or a Kronecker product",
     example=Example(lambda a, b, c: a @ b @ c, (9, 2), (2, 9), (9, 2)),
     loses=Loss.CANCELLATION | Loss.RANGE,
 )
 def reassociate(outer: Term, inner: Term) -> Equalities:
+    is_outer = len(inner.operands) == 2 and all(x.numel != inner.numel for x in inner.operands)
+    where(is_outer or isinstance(inner.op, Contract), "the operand is no outer product")
     f, g, c = _sides(outer, inner)
+    where(all(x.dtype == inner.dtype and x.axes for x in g.operands), "a factor is promoted")
     for x, y in _better_orders(g, c, f.coupled):
         yield outer, _regrouped(x, y, c, [*f.coupled, *g.coupled]).arranged(f.result)
 
@@ -139,7 +134,8 @@ def _is_cheap(x: Indexed, c: Indexed, over: Axes, depth: int = 3) -> bool:
 
 
 def _expands(term: Term) -> bool:
-    return isinstance(term.op, Gather) and hint(term.numel) >= 1.5 * hint(term.operands[0].numel)
+    is_map = isinstance(term.op, Gather | Resample)
+    return is_map and hint(term.numel) >= 1.5 * hint(term.operands[0].numel)
 
 
 @family.rule(
@@ -150,7 +146,7 @@ def _expands(term: Term) -> bool:
 )
 def move_scale(product: Term, scaled: Term) -> Equalities:
     f, g, c = _sides(product, scaled)
-    values, scale = _uniform(g), div if scaled.op.name == "div" else mul
+    values, scale = uniform(g), div if scaled.op.name == "div" else mul
     for a, s in [values, values[::-1]][: 1 if scale is div else 2]:
         if not isinstance(a, Indexed) or a.dtype is None:
             continue
@@ -180,7 +176,7 @@ def move_scale(product: Term, scaled: Term) -> Equalities:
 )
 def distribute(product: Term, addition: Term[Pointwise]) -> Term:
     f, g, c = _sides(product, addition)
-    addends = _uniform(g)
+    addends = uniform(g)
     where(all(isinstance(x, Indexed) and x.dtype for x in addends), "an addend is a number")
     full = [x for x in addends if x.spans(g.result)]
     worth(not full or any(_is_cheap(x, c, f.coupled) for x in full), "it would only add a product")
@@ -202,7 +198,7 @@ _SHARED = Same()
 )
 def factor(addition: Term[Pointwise], left: Term, right: Term) -> Term:
     f = opened(addition)
-    g, h = (x.open(term) for x, term in zip(_uniform(f), (left, right), strict=True))
+    g, h = (x.open(term) for x, term in zip(uniform(f), (left, right), strict=True))
     (shared, *_) = [x for x in left.operands if x in right.operands]
     i, j = g.position(shared), h.position(shared)
     unify(g.operands[i].axes, h.operands[j].axes)
@@ -281,29 +277,6 @@ def gather_later(term: Term, gather: Term[Gather]) -> Term:
     return g.on([inner, *indices]).arranged(f.result)
 
 
-def _is_linear_in_a_contraction(term: Term, depth: int = 3) -> bool:
-    term = source(term)
-    if is_needed(term):
-        return False
-    if isinstance(term.op, Contract):
-        return True
-    full = [x for x in term.operands if x.numel == term.numel]
-    linear = term.op.name in ("add", "sub", "mul", "div") and depth > 0
-    return linear and any(_is_linear_in_a_contraction(x, depth - 1) for x in full)
-
-
-def _require_room(reduction: Term, grows: bool) -> None:
-    """Even `numerics="fast"`, which widens nothing, spares float16 a sum that the program lacks."""
-    is_widened = setting.current().accurate
-    where(is_widened or not grows or reduction.dtype != torch.half, "the sum may overflow")
-
-
-def _finished(reduction: Term, summed: Indexed, f: Opened) -> Term:
-    return (
-        div(summed, extent(leaves(f.coupled))) if reduction.op.name == "mean" else summed
-    ).arranged(f.result)
-
-
 def _sums_a_batch(reduction: Term, product: Term) -> bool:
     """The matmul then adds up the very products that the program does."""
     f = opened(reduction)
@@ -321,11 +294,11 @@ def _sums_a_batch(reduction: Term, product: Term) -> bool:
 )
 def sum_of_contraction(reduction: Term, product: Term) -> Term:
     worth(not is_needed(product), "the product is needed anyway")
-    _require_room(reduction, reduction.op.name == "mean")
+    require_room(reduction, reduction.op.name == "mean")
     f = opened(reduction)
     g = f.operands[0].open(product)
     a, b = g.operands
-    return _finished(reduction, contract(a, b, [*f.coupled, *g.coupled]), f)
+    return finished(reduction, contract(a, b, [*f.coupled, *g.coupled]), f)
 
 
 @family.rule(
@@ -336,11 +309,11 @@ def sum_of_contraction(reduction: Term, product: Term) -> Term:
     loses=Loss.CANCELLATION | Loss.RANGE,
 )
 def sum_of_linear(reduction: Term, term: Term[Pointwise]) -> Term:
-    worth(_is_linear_in_a_contraction(term), "no contraction would get smaller")
+    worth(is_linear_in_a_product(term), "no contraction would get smaller")
     where(reduction.dtype.is_floating_point, "it may overflow")
-    _require_room(reduction, True)
+    require_room(reduction, True)
     f = opened(reduction)
-    values = _uniform(f.operands[0].open(term))
+    values = uniform(f.operands[0].open(term))
     summed = [isinstance(x, Indexed) and x.varies_along(f.coupled) for x in values]
     if term.op.name in ("add", "sub"):
         where(all(isinstance(x, Indexed) and x.dtype for x in values), "an addend is a number")
@@ -351,7 +324,7 @@ def sum_of_linear(reduction: Term, term: Term[Pointwise]) -> Term:
             "both factors vary",
         )
     values = [total(x, f.coupled) if along else x for x, along in zip(values, summed, strict=True)]
-    return _finished(reduction, pointwise(term.op.target, *values, result=term.dtype), f)
+    return finished(reduction, pointwise(term.op.target, *values, result=term.dtype), f)
 
 
 @family.rule(
@@ -363,14 +336,14 @@ def sum_of_linear(reduction: Term, term: Term[Pointwise]) -> Term:
 )
 def sum_of_product(reduction: Term, product: Term) -> Term:
     f = opened(reduction)
-    factors = _uniform(f.operands[0].open(product))
+    factors = uniform(f.operands[0].open(product))
     where(
         all(isinstance(x, Indexed) and x.spans(f.coupled) for x in factors), "a factor is a scale"
     )
     where(reduction.dtype.is_floating_point and leaves(f.coupled), "it is no float product")
-    _require_room(reduction, reduction.op.name == "mean")
+    require_room(reduction, reduction.op.name == "mean")
     a, b = factors
     worth(not same_set(a.axes, b.axes), "it is a dot product, which a loop does as well")
     is_matrix = all(without(x.axes, f.coupled) for x in factors)
-    worth(is_matrix or _is_linear_in_a_contraction(product), "a loop does it as well")
-    return _finished(reduction, contract(a, b, f.coupled), f)
+    worth(is_matrix or is_linear_in_a_product(product), "a loop does it as well")
+    return finished(reduction, contract(a, b, f.coupled), f)

@@ -128,6 +128,19 @@ def neutral_operand(term: Term) -> Term:
 
 
 @family.rule(
+    match(reduction=named("sum", "mean", "amax", "amin", "max", "logsumexp")),
+    law="sum(x) = x along an axis of size 1, and so for a mean, a maximum and the like",
+    example=Example(lambda x: x.amax(1).logsumexp(0).sin(), (1, 1, 4)),
+    phase="normalise",
+    exact=False,
+)
+def reduce_one_element(reduction: Term) -> Term:
+    where(reduction.numel == reduction.operands[0].numel, "the axis is longer")
+    _, (x,), result, _ = opened(reduction)
+    return x.arranged(result)
+
+
+@family.rule(
     match(gather=Gather.using(Iota)),
     law="x[arange(n)] = x",
     example=Example(lambda x: x[torch.arange(3)[:, None], torch.arange(4)].sin(), (3, 4)),

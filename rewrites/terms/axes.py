@@ -43,6 +43,17 @@ def leaves(axes: Iterable[Axis]) -> list[Axis]:
     return found
 
 
+def sizes_of(axes: Axes) -> tuple[Size, ...]:
+    return tuple(axis.size for axis in axes)
+
+
+def merged_axis(axes: Axes) -> Axis:
+    """One axis that runs through all of `axes`."""
+    whole = Axis(extent(axes))
+    whole.parts = tuple(axes)
+    return whole
+
+
 def extent(axes: Axes) -> Size:
     return product([axis.size for axis in axes])
 

@@ -44,6 +44,13 @@ def grouped(
     return tensor
 
 
+def ordered(tensor: torch.Tensor, axes: Axes, order: Axes, shape: Sequence[Size]) -> torch.Tensor:
+    """The tensor, indexed by `axes`, with its elements in `order` and then in `shape`."""
+    if leaves(axes) != leaves(order):
+        tensor = grouped(tensor, axes, [[axis] for axis in leaves(order)])
+    return reshaped(tensor, shape)
+
+
 def is_strided(axes: Axes, groups: Sequence[Axes], unit: Sequence[int]) -> bool:
     """True if `grouped` is a view of a row-major value, with stride 1 in a dimension of `unit`."""
     place = {axis: i for i, axis in enumerate(leaves(axes))}

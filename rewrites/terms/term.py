@@ -75,6 +75,8 @@ class Operator:
     """False for a step of recognition, which extraction never picks."""
     library: ClassVar[bool] = False
     """Runs as a kernel of its own, which Inductor fuses with nothing."""
+    is_own: ClassVar[bool] = False
+    """That kernel is ours, so its speed holds no surprise at a shape that the program lacks."""
     fusible: ClassVar[bool] = False
     """Inductor computes it inside the loop of whatever reads it."""
     reduces: ClassVar[bool] = False

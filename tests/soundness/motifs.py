@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import torch
 
+from tests.soundness.images import images, structured
 from tests.soundness.losses import loss
 from tests.soundness.programs import Draft, Rejected, spelled
 
@@ -374,22 +375,6 @@ def integers(d):
     return d.let(f"({x} % 5).to({d.dtype})") if x.tensor.dtype != torch.bool else x
 
 
-def convolution(d):
-    groups, kernel = d.one_of(1, 1, 2), d.one_of(1, 1, 3)
-    x = d.value(3)
-    x = x if x.rank < 5 and x.shape[1] % groups == 0 else d.input([d.size(), 4, 5, 6])
-    filters = groups * d.one_of(1, 2, 3)
-    w = d.like([filters, x.shape[1] // groups, *[kernel] * (x.rank - 2)])
-    geometry = f"{d.one_of(1, 1, 2)}, {d.one_of(0, 0, 1)}, 1, {groups}"
-    y = d.let(f"F.conv{x.rank - 2}d({x}, {w}, {d.one_of(None, d.like([filters]))}, {geometry})")
-    if d.chance(0.5):
-        mean, variance = (d.input([filters], requires_grad=False) for _ in range(2))
-        # Eager's backward reads the weight and the mean as if they were contiguous.
-        affine = f"{d.like([filters])}.contiguous(), {d.like([filters])}"
-        y = d.let(f"F.batch_norm({y}, {mean}.contiguous(), {variance}.square() + 1, {affine})")
-    return d.let(f"F.interpolate({y}, scale_factor={d.one_of(2, 3)})") if d.chance(0.2) else y
-
-
 def mutate(d):
     """Writes to a value or to a view of it, and reads the value before and after."""
     x = d.input(d.value().shape, requires_grad=False) if d.chance(0.25) else d.value()
@@ -438,8 +423,8 @@ def twice(d):
 
 MOTIFS = (
     *[view, select, split, algebra, attention] * 3,
-    *[unary, binary, project, gather, rows, mutate, relative] * 2,
-    *(join, softmax, cast, integers, convolution, peek, twice, loss),
+    *[unary, binary, project, gather, rows, mutate, relative, images] * 2,
+    *(join, softmax, cast, integers, structured, peek, twice, loss),
 )
 
 
