@@ -15,6 +15,7 @@ from bench.workloads import (
     models,
     published,
     requested,
+    vision,
 )
 
 
@@ -67,6 +68,7 @@ GROUPS = {
     "applications": (applications.CASES, from_application),
     "published-unfused": (published.UNFUSED, from_model),
     "published-tuned": (published.TUNED, from_model),
+    "vision": (vision.CASES, from_application),
     "served": (in_use.SERVED, from_application),
     "trained": (in_use.TRAINED, from_application),
 }

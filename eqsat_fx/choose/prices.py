@@ -146,7 +146,7 @@ def _unforeseen_copy(term: Term) -> Term | None:
     if term is expected or term.dtype is None:
         return None
     unfused = _is_fusible(expected) and not _is_fusible(term)
-    if isinstance(term.op, Slice) and _transposes(term.operands[0].definition):
+    if isinstance(term.op, Slice) and (_transposes(term.operands[0].definition) or term.op.is_thin):
         return Term(Copy(is_strided=True), [term])
     pinned = isinstance(term.op, Slice) and RETURNED in term.eclass.marks
     stored = term.operands[0] if isinstance(term.op, View) else term

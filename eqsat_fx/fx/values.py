@@ -52,6 +52,6 @@ def main_device(graph: fx.Graph) -> torch.device:
 
 def convolves_on_cpu(graph: fx.Graph) -> bool:
     """In two dimensions."""
-    targets = torch.ops.aten.convolution.default, torch.conv2d, torch.conv_transpose2d
+    targets = torch.ops.aten.convolution.default, torch.ops.aten.conv2d.default, torch.conv2d
     nodes = (x for target in targets for x in graph.find_nodes(op="call_function", target=target))
     return any(x.is_cpu and x.dim() == 4 for x in map(value_of, nodes))

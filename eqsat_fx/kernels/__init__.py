@@ -8,6 +8,7 @@ from eqsat_fx.kernels.cpu import (  # noqa: F401
     masked_rows,
     onednn,
     sequences,
+    top_places,
     zero_rows,
 )
 from eqsat_fx.kernels.cpu.native import attention, dropout, product  # noqa: F401

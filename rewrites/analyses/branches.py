@@ -12,6 +12,7 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.linearity import ARITHMETIC, uniform
 from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.losses import REFUSED
+from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.convolution import Convolution, Convolve
 from eqsat_fx.rewrites.operators.pointwise import Argument, Bias, add, pointwise
@@ -46,6 +47,10 @@ class Branch(NamedTuple):
     product: Opened
     """With the shared operand first."""
     scales: Scales
+
+    @property
+    def is_unscaled(self) -> bool:
+        return all(number(s) in (1, -1) for _, s in self.scales)
 
     def weights(self) -> Indexed:
         w = self.product.operands[1]

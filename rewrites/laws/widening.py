@@ -5,16 +5,18 @@ from dataclasses import replace
 import torch
 
 from eqsat_fx.rewrites.analyses.demand import is_needed
+from eqsat_fx.rewrites.analyses.linearity import ARITHMETIC
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.laws.losses import REFUSED
 from eqsat_fx.rewrites.operators.constants import Constant, constant
 from eqsat_fx.rewrites.operators.contraction import Contract
+from eqsat_fx.rewrites.operators.convolution import Convolve
 from eqsat_fx.rewrites.operators.pointwise import Bias, Pointwise, converted
+from eqsat_fx.rewrites.operators.resampling import Resample
 from eqsat_fx.rewrites.terms.indexed import Structured, View
 from eqsat_fx.rewrites.terms.term import Term
 
 _DEPTH = 3
-_ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 class Widening:
@@ -62,7 +64,8 @@ class Widening:
         is_product = isinstance(written.op, Contract)
         if is_product and under_bias:  # the program never rounds this product
             return self._rebuilt(written, 0, False)
-        is_sum = written.op.name in _ARITHMETIC and not is_needed(term)
+        is_linear = written.op.name in ARITHMETIC or isinstance(written.op, Convolve | Resample)
+        is_sum = is_linear and not is_needed(term)
         uniform = all(x.dtype in (self.narrow, None) for x in written.operands)
         if not (depth and uniform and (is_product or is_sum)):
             return rounded

@@ -11,9 +11,10 @@ from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.pointwise import Bias, add, mul, rounds_early
 from eqsat_fx.rewrites.operators.reductions import total
+from eqsat_fx.rewrites.operators.spatial import Spatial
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, extent, fresh, leaves, union, without
-from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, opened
+from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled, opened, source
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Matmul, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
@@ -114,7 +115,8 @@ def on_pixels(product: Term) -> tuple[Indexed, Indexed, Plan, list[Axis]] | None
     channels, filters = among(x.axes, over), without(w.axes, over)
     start = x.axes.index(channels[0]) if channels else 0
     images, pixels = x.axes[:start], x.axes[start + len(channels) :]
-    is_weight = w.term.facts.depth == 0 < x.term.facts.depth
+    is_image = x.term.facts.depth > 0 or isinstance(source(x.term).op, Spatial)
+    is_weight = is_image and w.term.facts.depth == 0
     fits = w.axes == [*filters, *channels] and x.axes == [*images, *channels, *pixels]
     if is_weight and fits and pixels and filters and not among(filters, x.axes):
         return x, w, Plan(images, pixels, filters, channels), leaves(result)

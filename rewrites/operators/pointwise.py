@@ -13,8 +13,9 @@ from eqsat_fx.internals import OpOverload, inductor_prims
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import require
 from eqsat_fx.rewrites.operators.constants import Scalar, constant, number, positions
+from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms import layout
-from eqsat_fx.rewrites.terms.axes import Axis, extent, fresh, leaves, union
+from eqsat_fx.rewrites.terms.axes import Axis, extent, fresh, interleaved, leaves
 from eqsat_fx.rewrites.terms.indexed import (
     UNSIGNED,
     Indexed,
@@ -80,7 +81,7 @@ class Pointwise(Labelled):
         operands = [x.resolved() for x in operands]
         require(not any(operands[i].axes for i in self.weak), "a 0-dimensional operand would grow")
         largest = sorted(operands, key=lambda x: -hint(extent(x.axes)))
-        return self.built(operands, union(*(x.axes for x in largest)))
+        return self.built(operands, interleaved(*(x.axes for x in largest)))
 
     def filled(self, operands: Sequence[object]) -> list[Any]:
         remaining = iter(operands)
@@ -165,12 +166,19 @@ def slow_steps(term: Term, reader: Term) -> int:
     """The cost of the slow steps that Inductor redoes for each copy of a broadcast element."""
     if term.numel == reader.numel or term.device.type != "cpu" or hint(term.numel) < 64:
         return 0
+    if isinstance(term.op, Slice) and term.op.is_thin and hint(reader.numel) >= _LARGE:
+        return _UNPACK * _is_read_along_rows(term, reader)
     steps = inlined(term)
     names = [x.op.name for x in steps]
     if "exp" in names or "sigmoid" in names:  # Inductor stores these itself
         return 0
     unpacking = _UNPACK * any(unpacks_mask(x, reader) for x in steps)
     return unpacking + sum(_SLOW[name] for name in names if _SLOW.get(name, 0) >= 20)
+
+
+def _is_read_along_rows(x: Term, reader: Term) -> bool:
+    _, operands, result, _ = opened(reader)
+    return any(source(y.term) is x and y.varies_along(leaves(result)[-1:]) for y in operands)
 
 
 def steps_of(name: str) -> int:

@@ -14,7 +14,16 @@ from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.terms import layout
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, among, around, extent, fresh, leaves, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, Structured, source
-from eqsat_fx.rewrites.terms.sizes import Size, at_most, gcd, normal, product, quotient, runtime
+from eqsat_fx.rewrites.terms.sizes import (
+    Size,
+    at_most,
+    gcd,
+    hint,
+    normal,
+    product,
+    quotient,
+    runtime,
+)
 from eqsat_fx.rewrites.terms.term import Facts, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates, unchanged
 
@@ -33,6 +42,11 @@ class Slice(Structured):
     @property
     def length(self) -> Size:
         return normal(self.stop - self.start)
+
+    @property
+    def is_thin(self) -> bool:
+        """Its rows are too short to be read as vectors."""
+        return hint(self.length) < 4 < hint(self.rows)
 
     @staticmethod
     def are_apart(cuts: Sequence["Slice"]) -> bool:

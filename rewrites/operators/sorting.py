@@ -7,11 +7,12 @@ from typing import ClassVar
 
 import torch
 
+import eqsat_fx.kernels.cpu.top_places  # noqa: F401
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.terms import layout
-from eqsat_fx.rewrites.terms.axes import Axis, among, extent, without
+from eqsat_fx.rewrites.terms.axes import Axis, among, around, extent
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled
-from eqsat_fx.rewrites.terms.sizes import hint, runtime
+from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Facts, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
@@ -24,6 +25,7 @@ _COMPARISON = 60
 class _Ranked(Labelled):
     library: ClassVar[bool] = True
     descending: bool
+    is_stable: bool
     gives_places: bool
     """Or values."""
 
@@ -53,31 +55,21 @@ class Top(_Ranked):
     is_last: bool
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        (axes,), result, coupled = self.fitted([x])
-        rows = [[axis] for axis in without(axes, coupled)]
-        x = layout.grouped(x, axes, [*rows, among(coupled, axes)])
+        (axes,), _, coupled = self.signature.open()
+        row = among(coupled, axes)
+        before, after = around(axes, row)
+        x = layout.reshaped(x, [extent(part) for part in (before, row, after)])
         if self.gives_places:
-            top = _keys(x, self.descending).topk(self.count, largest=self.is_last).indices
-        else:
-            top = x.topk(self.count, largest=self.descending != self.is_last).values
-        top = top.flip(-1) if self.is_last else top
-        order = [*without(axes, coupled), *among(coupled, result)]
-        return layout.grouped(top, order, [[axis] for axis in result])
+            settings = self.count, self.descending, self.is_stable, self.is_last
+            return torch.ops.eqsat.top_places(x.detach(), *settings)
+        values = x.topk(self.count, 1, largest=self.descending != self.is_last).values
+        return values.flip(1) if self.is_last else values
 
     def work(self, term: Term) -> Work:
         (x,) = term.operands
         steps = _COMPARISON * (hint(x.numel) + math.log2(self.count + 1) * 8 * hint(term.numel))
-        keys = 8 * hint(x.numel) * self.gives_places
-        return Work(operations=steps, read=x.nbytes + keys, written=term.nbytes + keys, calls=1)
-
-
-def _keys(x: torch.Tensor, descending: bool) -> torch.Tensor:
-    """Integers that rise along a stable sort of the last dimension, in which NaN is greatest."""
-    bits = x.detach().float().view(torch.int32).long()
-    size = bits & 0x7FFFFFFF
-    rank = torch.where(size > 0x7F800000, 0x7FFFFFFF, torch.where(bits < 0, -size, size))
-    places = aten.arange.default(runtime(x.size(-1)), dtype=torch.int64, device=x.device)
-    return (-rank if descending else rank) * (1 << 32) + places
+        calls = 1 + 8 * self.gives_places
+        return Work(operations=steps, read=x.nbytes, written=term.nbytes, calls=calls)
 
 
 @translates(aten.sort.default, aten.sort.stable)
@@ -87,5 +79,8 @@ def _sort(call: Call, x: Shaped, *given: object, **keywords: object) -> Sequence
     assert isinstance(dim, int)
     value, dims = x.indexed()
     require(dims[dim].size != 1, "the row has one element")
-    ops = (Sorted(UNSIGNED, bool(descending), places) for places in (False, True))
+    ops = (
+        Sorted(UNSIGNED, bool(descending), bool(keywords.get("stable")), places)
+        for places in (False, True)
+    )
     return [op.built([value], dims, [dims[dim]]).term for op in ops]

@@ -219,7 +219,7 @@ def convolve_repeated_channels(convolution: Term, view: Term) -> Term:
     match(convolution=Convolve.of(view=View)),
     law="conv(upsample(x, n), w) = conv_transpose(x, sums of neighbouring taps of w, stride=n)",
     example=Example(
-        lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2.0), w, padding=1), IMAGES, FILTERS
+        lambda x, w: F.conv2d(x.repeat_interleave(2, 3), w, padding=1), IMAGES, FILTERS
     ),
     loses=Loss.ACCUMULATION,
 )
@@ -277,7 +277,7 @@ def convolve_pieces(convolution: Term, whole: Term) -> Term:
 
 def _is_unscaled(addition: Term) -> bool:
     branches, _ = branches_of(addition, opened(addition).result)
-    return addition.dtype.itemsize >= 4 and not any(x.scales for x in branches)
+    return addition.dtype.itemsize >= 4 and all(x.is_unscaled for x in branches)
 
 
 @family.rule(

@@ -67,8 +67,8 @@ def choose_before_monotone(choice: Term, step: Term[Pointwise]) -> Term:
 
 @family.rule(
     match(part=Slice.of(ranked=Sorted)),
-    law="sort(x)[:k] = topk(x, k), with ties in their order in x",
-    example=Example(lambda x: x.float().sort(descending=True).values[:, :2].sin(), (3, 9)),
+    law="sort(x)[:k] = topk(x, k), with ties in the order that the sort gives them",
+    example=Example(lambda x: x.sort(descending=True).values[:, :2].sin(), (3, 9)),
     phase="narrow",
 )
 def sort_only_the_top(part: Term[Slice], ranked: Term[Sorted]) -> Equalities:
@@ -85,7 +85,7 @@ def sort_only_the_top(part: Term[Slice], ranked: Term[Sorted]) -> Equalities:
     top = Axis(count)
 
     def best(gives_places: bool) -> Indexed:
-        op = Top(UNSIGNED, ranked.op.descending, gives_places, count, is_last)
+        op = Top(UNSIGNED, ranked.op.descending, ranked.op.is_stable, gives_places, count, is_last)
         return op.built([x], [*before, top, *after], [*row, top])
 
     def read(y: Indexed) -> Term:
@@ -94,6 +94,7 @@ def sort_only_the_top(part: Term[Slice], ranked: Term[Sorted]) -> Equalities:
 
     if not (ranked.op.gives_places or ranked.requires_grad):
         yield part, read(best(False))
-    if x.dtype.itemsize <= 4:  # a value and its place must fit into one integer
+    # A tie sends our operator back to the sort, and half precision nearly always has one.
+    if not setting.current().portable and x.term.device.type == "cpu" and x.dtype.itemsize >= 4:
         places = best(True)
         yield part, read(places if ranked.op.gives_places else take_along(x, places, row))

@@ -15,7 +15,7 @@ from eqsat_fx.rewrites.operators.pointwise import (
     transposed_reads,
     unpacks_mask,
 )
-from eqsat_fx.rewrites.terms.indexed import Copy, View, inlined_steps, opened
+from eqsat_fx.rewrites.terms.indexed import Copy, View, inlined_steps, opened, source
 from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Term
@@ -63,7 +63,7 @@ def store_slow_operand(term: Term) -> Term:
     where(setting.current().can_store, "nothing would store it")
     f = opened(term)
     read = [x.resolved() for x in f.operands]
-    slow = [x.dtype and slow_steps(x.term, term) for x in read]
+    slow = [x.dtype and slow_steps(source(x.term), term) for x in read]
     worth(any(slow), "no slow function is broadcast")
     operands = [x.stored() if is_slow else x for x, is_slow in zip(read, slow, strict=True)]
     return f.on(operands).arranged(f.result)

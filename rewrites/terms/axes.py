@@ -72,6 +72,22 @@ def union(*lists: Axes) -> list[Axis]:
     return list(dict.fromkeys(axis for axes in lists for axis in leaves(axes)))
 
 
+def interleaved(*lists: Axes) -> list[Axis]:
+    """Their union, in which a later list's own axes come before those that follow them there.
+
+    So an outer sum of rows keeps the axis of the rows innermost.
+    """
+    found: list[Axis] = []
+    for axes in lists:
+        place = len(found)
+        for axis in reversed(leaves(axes)):
+            if axis in found:
+                place = min(place, found.index(axis))
+            else:
+                found.insert(place, axis)
+    return found
+
+
 def same_set(a: Axes, b: Axes) -> bool:
     return set(leaves(a)) == set(leaves(b))
 

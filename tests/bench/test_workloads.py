@@ -7,10 +7,12 @@ from bench.catalogue import build
 from bench.peers import Peer
 from bench.spellings import check
 from bench.step import Step
-from bench.workloads import fragments, spellings
+from bench.workloads import convolutions, fragments, requested, spellings
 
 
-@pytest.mark.parametrize("case", fragments.CASES | fragments.MIRRORS)
+@pytest.mark.parametrize(
+    "case", fragments.CASES | fragments.MIRRORS | convolutions.CASES | requested.CASES
+)
 def test_a_rewritten_fragment_equals_the_one_as_written(case):
     program = build(case)
     step = Step(program.fn, program.args, training=True)

@@ -31,7 +31,12 @@ def doubled(x):
 SAVINGS = {
     "pool after a mix": (lambda x, w, b: F.avg_pool2d(F.conv2d(x, w, b), 2), X, MIX, (32,)),
     "pool after a window": (lambda x, w: F.avg_pool2d(F.conv2d(x, w, padding=1), 2), X, WIDE),
-    "mean of a window": (lambda x, w, b: F.conv2d(x, w, b, 2, 1).mean((2, 3)), X, WIDE, (32,)),
+    "mean of a window": (
+        lambda x, w, b: F.conv2d(x, w, b, 2, 1).mean((2, 3)),
+        (2, 32, 48, 48),
+        WIDE,
+        (32,),
+    ),
     "mean of a transposed one": (
         lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, 1).mean((2, 3)),
         *(X, WIDE),
@@ -65,7 +70,7 @@ SAVINGS = {
 def made(fn, *shapes):
     return lambda: (
         fn,
-        [(torch.randn(s) / (1 + 15 * (i > 0))).requires_grad_() for i, s in enumerate(shapes)],
+        [(torch.randn(s) / 16).requires_grad_() for s in shapes],
     )
 
 
