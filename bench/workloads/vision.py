@@ -3,6 +3,8 @@
 Each entry returns (model, args). The libraries are imported only for the model that is built.
 """
 
+from importlib.util import find_spec
+
 import torch
 
 
@@ -57,4 +59,6 @@ def vae_decoder():
     return AutoencoderKL(**blocks, **kinds).decoder.eval(), (torch.randn(1, 4, 32, 32),)
 
 
-CASES = {make.__name__: make for make in (segformer_b0, repvgg_a0, mobileone_s0, vae_decoder)}
+# timm needs a torchvision that was built for the installed torch, so `make bench` leaves it to you.
+_FROM_TIMM = (repvgg_a0, mobileone_s0) if find_spec("timm") else ()
+CASES = {make.__name__: make for make in (segformer_b0, vae_decoder, *_FROM_TIMM)}
