@@ -73,6 +73,7 @@ def encode(
     translated = [term for term in readers_first if not getattr(term.op, "parts", None)]
     for mark in (demand.mark_needed, demand.mark_summed_away, demand.mark_pieces, mark_biases):
         mark(translated)
+    demand.mark_partial_sums(translated)
     demand.mark_detached(readers_first)
     results = (encoded.terms[node] for node in encoded.effects.escaping)
     demand.mark_returned(term for term in results if term.dtype is not None)

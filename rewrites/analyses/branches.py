@@ -34,6 +34,7 @@ from eqsat_fx.rewrites.terms.axes import (
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, source
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Term
+from eqsat_fx.walk import reached
 
 aten = torch.ops.aten
 Scales = tuple[tuple[OpOverload, Argument], ...]
@@ -65,13 +66,15 @@ def _scaled(x: Indexed, scales: Scales) -> Indexed:
     return x
 
 
-def _steps(addition: Term) -> list[Term]:
-    """The nearest terms of its size that lead to the sum by arithmetic."""
-    found = [addition]
+def _steps(addition: Term) -> dict[Term, list[Term]]:
+    """The nearest terms of its size that lead to the sum by arithmetic, each with its readers."""
+    found, readers = [addition], {addition: list[Term]()}
     for term in found:
         if term.op.name in ARITHMETIC and len(found) < _MOST_STEPS:
-            found += [x for x in map(source, term.operands) if x.numel == addition.numel]
-    return list(dict.fromkeys(found))
+            for x in (source(x) for x in term.operands if x.numel == addition.numel):
+                found += [x] * (x not in readers)
+                readers.setdefault(x, []).append(term)
+    return readers
 
 
 def branches_of(addition: Term, axes: Axes) -> tuple[list[Branch], list[Indexed]]:
@@ -84,17 +87,11 @@ def branches_of(addition: Term, axes: Axes) -> tuple[list[Branch], list[Indexed]
     worth(shared and len(readers[shared]) > 1, "no two products share an operand")
     where(shared, "it holds no product")
     assert shared
-    leading = set(readers[shared])
-    for _ in steps:
-        leading |= {x for x in steps if x.op.name in ARITHMETIC and _reads(x, leading)}
+    leading = set(reached(readers[shared], steps.__getitem__))
     summands = list(_summands(Indexed(addition, axes), addition, (), leading, shared))
     branches = [x for x in summands if isinstance(x, Branch)]
     where(len(branches) > 1, "no two products share an operand")
     return branches, [x for x in summands if isinstance(x, Indexed)]
-
-
-def _reads(term: Term, others: set[Term]) -> bool:
-    return not others.isdisjoint(map(source, term.operands))
 
 
 def _summands(

@@ -67,6 +67,20 @@ def mark_summed_away(readers_first: Iterable[Term]) -> None:
             term.eclass.marks += (SUMMED_AWAY,) * is_outer
 
 
+PARTIAL_SUM = "read by additions alone"
+
+
+def mark_partial_sums(terms: Iterable[Term]) -> None:
+    """Tells the links of a chain of additions from its end."""
+    added: set[Term] = set()
+    others: set[Term] = set()
+    for term in terms:
+        is_sum = term.op.name in ("add", "sub") and len(term.operands) == 2
+        (added if is_sum else others).update(term.operands)
+    for term in added - others:
+        term.marks += (PARTIAL_SUM,)
+
+
 RETURNED = "returned in storage of its own"
 
 

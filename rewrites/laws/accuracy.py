@@ -163,25 +163,28 @@ def _summing_in_doubles(term: Term, gathers: Sequence[Term]) -> Term:
 def _folds_well(made: Iterable[Term]) -> bool:
     """True if the new work includes work on frozen weights, all of which stays in range."""
     folded = [x for x in made if x.facts.frozen and _computes(x)]
+    known: dict[Term, torch.Tensor] = {}
     try:
-        return bool(folded) and all(map(_is_in_range, folded))
+        return bool(folded) and all(_is_in_range(x, known) for x in folded)
     except Refusal:
         return False
 
 
-def _is_in_range(term: Term) -> bool:
+def _is_in_range(term: Term, known: dict[Term, torch.Tensor]) -> bool:
     if not term.dtype.is_floating_point:
         return True
-    least, greatest = (abs(x.item()) for x in _value(term).aminmax())
+    least, greatest = (abs(x.item()) for x in _value(term, known).aminmax())
     limits = torch.finfo(term.dtype)
     if not (least <= limits.max and greatest <= limits.max):
         return False
     if max(least, greatest) >= limits.tiny / limits.eps:
         return True
-    return not all(_value(x).any() for x in term.operands)  # zero by rights, not by underflow
+    return not all(
+        _value(x, known).any() for x in term.operands
+    )  # zero by rights, not by underflow
 
 
-def _value(term: Term, depth: int = 32) -> torch.Tensor:
+def _value(term: Term, known: dict[Term, torch.Tensor], depth: int = 32) -> torch.Tensor:
     """Of a term that depends on frozen weights alone."""
     term = term if term.number < 0 else term.definition
     if term.op.name == "original":
@@ -191,4 +194,6 @@ def _value(term: Term, depth: int = 32) -> torch.Tensor:
         require(not weight.is_meta, "the value is not known")
         return weight.detach()
     require(depth and term.op.runnable, "the value is not known")
-    return term.op.run(*(_value(x, depth - 1) for x in term.operands))
+    if term not in known:
+        known[term] = term.op.run(*(_value(x, known, depth - 1) for x in term.operands))
+    return known[term]

@@ -170,6 +170,13 @@ class Average(_Pool, Resample):
         return pool(x, size, stride, padding, self.rounds_up, self.counts_padding, *divisor)
 
     @property
+    def tiles(self) -> bool:
+        """Each element is in just one mean."""
+        sides = zip(self.image, self.pixels, self.frames, strict=True)
+        fits = all(n == m * w.size and w == Window(w.size, w.size) for n, m, w in sides)
+        return fits and self.divisor is None
+
+    @property
     def pads_with_zeros(self) -> bool:
         return self.counts_padding or self.divisor is not None
 

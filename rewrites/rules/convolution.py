@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from eqsat_fx.rewrites.analyses.branches import branches_of, merged
-from eqsat_fx.rewrites.analyses.demand import is_needed
+from eqsat_fx.rewrites.analyses.demand import PARTIAL_SUM, is_needed
 from eqsat_fx.rewrites.analyses.linearity import averages_few, finished, require_room
 from eqsat_fx.rewrites.conditions import bounded, where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
@@ -28,12 +28,14 @@ from eqsat_fx.rewrites.terms.axes import (
     fresh,
     leaves,
     merged_axis,
+    same_set,
     sizes_of,
     unify,
     without,
 )
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, View, opened, source
 from eqsat_fx.rewrites.terms.patterns import match, named
+from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Term
 
 family = Family("convolution", phase="algebra")
@@ -290,6 +292,31 @@ def _is_unscaled(addition: Term) -> bool:
     is_harmless=_is_unscaled,
 )
 def merge_branches(addition: Term) -> Term:
-    bounded(addition.definition is addition, "the sum is not the program's own")
+    bounded(PARTIAL_SUM not in addition.eclass.marks, "a later addition takes it in")
+    is_written = addition.definition is addition and addition.eclass.op.name == "original"
+    bounded(is_written, "the sum is not the program's own")
     result = opened(addition).result
     return merged(*branches_of(addition, result)).arranged(result)
+
+
+@family.rule(
+    match(convolution=Convolve.of(mixed=Contract)),
+    law="conv(m @ x, w) = conv(x, w @ m), where m mixes channels",
+    example=Example(
+        lambda x, m, w: F.conv2d(F.conv2d(x, m), w, padding=1), (2, 2, 8, 10), (3, 2, 1, 1), FILTERS
+    ),
+    loses=Loss.CANCELLATION | Loss.RANGE,
+)
+def convolve_mixed(convolution: Term, mixed: Term) -> Term:
+    f = opened(convolution)
+    c = Convolution.of(f)
+    g, channels = c.x.open(mixed), leaves([c.channels])
+    m, x = g.operands if g.operands[0].varies_along(channels) else g.operands[::-1]
+    is_mix = same_set(m.axes, [*channels, *g.coupled]) and not x.varies_along(channels)
+    where(c.groups == 1 and is_mix and channels, "the product does not just mix channels")
+    worth(hint(extent(g.coupled)) <= hint(c.channels.size), "the window would read more channels")
+    depth = fresh(sizes_of(leaves(g.coupled)))
+    renamed = dict(zip(leaves(g.coupled), depth, strict=True))
+    unify(channels, [c.depth])
+    w = contract(c.w, Indexed(m.term, [renamed.get(axis, axis) for axis in m.axes]), channels)
+    return _on_channels(c, x, w, g.coupled, depth).arranged(f.result)

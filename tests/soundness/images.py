@@ -1,5 +1,7 @@
 """Motifs of convolutions, pools, pads and interpolations, with every argument that they take."""
 
+import torch
+
 from tests.soundness.programs import Rejected, spelled
 
 _MODES = {1: ["linear"], 2: ["bilinear", "bicubic"], 3: ["trilinear"]}
@@ -79,6 +81,14 @@ def reduced(d, x):
     return d.let(d.one_of(*[f"{x}.{name}({dims}, True)"] * 5, f"{x}.cumsum({dims[0]})"))
 
 
+def paired(d, x):
+    """The same map on two images, or nearly."""
+    y, size = d.like(x.shape), d.one_of(2, 2, 2, 3)
+    pool, resize = f"F.avg_pool{x.rank - 2}d({{}}, {{}})", "F.interpolate({}, scale_factor={}.5)"
+    form = d.one_of(pool, resize)
+    return d.let(f"{form.format(x, 2)} {d.one_of(*'+-')} {form.format(y, size)}")
+
+
 def stepped(d, x):
     each = d.like([x.shape[1], *[1] * (x.rank - 2)])
     steps = [f"{x}.relu()", f"{x}.sigmoid()", f"{x} + {each}", f"{x} * {each}", f"{each} - {x}"]
@@ -127,7 +137,7 @@ def images(d):
         raise Rejected
     x = d.one_of(convolved, convolved, convolved, resized, padded, repeated, branched)(d, x)
     for _ in range(d.one_of(1, 1, 2, 3)):
-        steps = *[convolved, pooled, cropped, reduced, stepped] * 2, resized, normalised
+        steps = *[convolved, pooled, cropped, reduced, stepped] * 2, resized, normalised, paired
         x = d.one_of(*steps)(d, x)
     return x
 

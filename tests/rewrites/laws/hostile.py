@@ -327,3 +327,52 @@ def attention_with_a_gradient_through_its_maximum():
 @case
 def softmax_with_a_gradient_through_its_maximum():
     return nearly_one_hot(lambda weights: weights.roll(1, -1))
+
+
+def blind_to_shifts(*shape):
+    """Filters that sum to 0, so that a result is small beside an image far from the origin."""
+    w = values(*shape)
+    return w - w.mean(1, keepdim=True)
+
+
+def pooled_far_from_origin(pool, size):
+    inputs, weights = [values(2, 32, 32, 32, shift=1e3)], [blind_to_shifts(32, 32, size, size)]
+    return lambda x, w: pool(F.conv2d(x, w)), inputs, weights
+
+
+@case
+def small_pool_far_from_origin():
+    return pooled_far_from_origin(lambda y: F.avg_pool2d(y, 2), 3)
+
+
+@case
+def large_pool_far_from_origin():
+    return pooled_far_from_origin(lambda y: F.avg_pool2d(y, 16), 1)
+
+
+@case
+def mean_of_a_convolution_far_from_origin():
+    return pooled_far_from_origin(lambda y: y.mean((2, 3)), 3)
+
+
+@case
+def checkerboard_enlarged_then_mixed():
+    board = (-1.0) ** (torch.arange(12) + torch.arange(12)[:, None])
+    inputs, weights = [values(1, 128, 12, 12) + 1e3 * board], [blind_to_shifts(8, 128, 1, 1)]
+    return lambda x, w: F.conv2d(F.interpolate(x, size=24, mode="bilinear"), w), inputs, weights
+
+
+@case
+def strong_narrow_branch_beside_a_faint_wide_one():
+    def fn(x, wide, narrow):
+        return F.conv2d(x, wide, padding=1) + F.conv2d(x, narrow)
+
+    return fn, [values(1, 64, 24, 24)], [values(64, 64, 3, 3, scale=1e-4), values(64, 64, 1, 1)]
+
+
+@case
+def one_hot_rows_that_all_agree():
+    def fn(i, w):
+        return (F.one_hot(i, 300).to(w.dtype) @ w) * 0.1
+
+    return fn, [torch.zeros(20_000, dtype=torch.int64)], [values(300, 16)]
