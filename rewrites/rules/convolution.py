@@ -79,7 +79,7 @@ def convolution_as_matmul(convolution: Term[Convolve]) -> Term:
     match(product=Contract),
     law="w @ x = conv(x, w), for images that Inductor keeps with their channels last",
     example=Example(
-        lambda x, w, v: F.conv2d(F.conv2d(x, w, padding=1), v), IMAGES, FILTERS, (4, 5, 1, 1)
+        lambda x, w, v: F.conv2d(F.conv2d(x, w).sin(), v), IMAGES, FILTERS, (4, 5, 1, 1)
     ),
     loses=Loss.NONE,
     prominence=-1,
