@@ -10,7 +10,7 @@ from eqsat_fx.kernels.cpu import (  # noqa: F401
     sequences,
     zero_rows,
 )
-from eqsat_fx.kernels.cpu.native import attention, dropout, product  # noqa: F401
+from eqsat_fx.kernels.cpu.native import attention, dropout, product, wide  # noqa: F401
 from eqsat_fx.kernels.triton import ops  # noqa: F401
 from eqsat_fx.warning import KernelWarning
 

@@ -90,7 +90,7 @@ class Demand(NamedTuple):
 
 
 def attend(
-    kernel: Kernel, tensors: Sequence[Tensor], dropout: float, causal: bool, scale: float
+    kernel: Kernel, tensors: Sequence[Tensor], dropout: float, causal: bool, scale: float | None
 ) -> Tensor:
     """`tensors` are q, k, v and, if there is one, the added mask."""
     q, k, v, *masks = map(aligned, tensors)

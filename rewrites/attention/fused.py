@@ -30,7 +30,8 @@ class FusedAttention(Operator):
     library: ClassVar[bool] = True
     shapes: tuple[Shape, ...]
     """Of q, k, v and, if there is one, the added mask."""
-    scale: float
+    scale: float | None
+    """None for SDPA's default."""
     causal: bool
     dropout: float = 0.0
     draw: object = None

@@ -137,8 +137,24 @@ class KernelCall:
     masking: Masking
     kernel: Kernel | None
 
+    @property
+    def _needs_exact_backward(self) -> bool:
+        """The CPU's kernel is to give gradients that the program takes from a softmax."""
+        is_ours = self.parts.recipe.dead_rows != "kernel" and not self.kernel
+        return is_ours and setting.current().accurate and is_training(self.parts)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the kernel's operands.
+
+        The backward takes a row's mean gradient from the rounded result. In half precision that
+        is not the mean of the gradients which it is subtracted from.
+        """
+        own = self.parts.q.dtype
+        return torch.promote_types(own, torch.float32) if self._needs_exact_backward else own
+
     def mask_dtype(self, mask: Indexed) -> torch.dtype:
-        return mask_dtype(self.parts, mask)
+        return torch.promote_types(mask_dtype(self.parts, mask), self.dtype)
 
     @property
     def key_scale(self) -> float:
@@ -147,11 +163,8 @@ class KernelCall:
         The CPU's backward applies the scale at another step than its forward. Large scores then
         round differently in the two, and the exponential of the difference has no bound.
         """
-        parts = self.parts
-        is_ours = parts.recipe.dead_rows != "kernel" and not self.kernel
-        fraction = abs(math.frexp(parts.recipe.scale)[0])
-        needed = is_ours and setting.current().accurate and is_training(parts)
-        return fraction if needed and fraction != 0.5 else 1
+        fraction = abs(math.frexp(self.parts.recipe.scale)[0])
+        return fraction if self._needs_exact_backward and fraction != 0.5 else 1
 
     def _scaled(self, x: Indexed) -> Indexed:
         return x if self.key_scale == 1 else mul(x, self.key_scale)
@@ -159,8 +172,9 @@ class KernelCall:
     def operands(self) -> list[Placed]:
         parts, masking = self.parts, self.masking
         dims = replace(self.dims, depth=masking.depth(self.dims.depth))
-        k = self._scaled(_centred_keys(parts))
-        tensors = *masking.queries_and_keys(parts.but(k=k)), parts.v
+        q, k, v = (cast(x, self.dtype) for x in (parts.q, parts.k, parts.v))
+        k = self._scaled(_centred_keys(parts.but(k=k)))
+        tensors = *masking.queries_and_keys(parts.but(q=q, k=k)), v
         pairs: list[Placed] = list(zip(tensors, dims.of_operands(), strict=True))
         if (mask := masking.mask) is not None:
             mask = cast(mask, self.mask_dtype(mask))
@@ -171,7 +185,7 @@ class KernelCall:
         (shapes, terms), recipe = placed(self.operands()), self.parts.recipe
         op = FusedAttention(
             shapes,
-            recipe.scale / self.key_scale,
+            None if recipe.by_depth else recipe.scale / self.key_scale,
             self.masking.causal,
             recipe.dropout,
             recipe.draw,
@@ -186,9 +200,10 @@ class KernelCall:
 
     def result(self) -> Indexed:
         masking, axes = self.masking, self.dims.of_result()
-        (out,) = picked(self.forward(), [axes], self.parts.q.dtype)
+        (out,) = picked(self.forward(), [axes], self.dtype)
         if masking.gradient_share and out.term.requires_grad:
-            out = with_share(out, masking.gradient_share)
+            out = with_share(out, cast(masking.gradient_share, self.dtype))
+        out = cast(out, self.parts.q.dtype)
         if masking.recomputed:
             out = if_else(
                 masking.recomputed, Indexed(self._masked_rows(masking.recomputed), axes), out
@@ -212,12 +227,14 @@ class KernelCall:
         require(not self.kernel, "only the CPU kernel's backward is called directly")
         require(not masking.absorbed, "a row whose scores are lost in its mask has a gradient")
         layouts = dims.of_gradients(parts)
-        incoming = mul(incoming, masking.gradient_share) if masking.gradient_share else incoming
+        incoming, share = cast(incoming, self.dtype), masking.gradient_share
+        incoming = mul(incoming, cast(share, self.dtype)) if share else incoming
         forward = self.forward()
         operands = [incoming.arranged(dims.of_result()), forward, *forward.operands]
         backward = Term(FusedAttentionBackward(forward.having(FusedAttention).op), operands)
-        dq, dk, dv = picked(backward, layouts, parts.q.dtype)
-        return [zeroed(dq, masking.live_queries), zeroed(self._scaled(dk), masking.live_keys), dv]
+        dq, dk, dv = picked(backward, layouts, self.dtype)
+        found = zeroed(dq, masking.live_queries), zeroed(self._scaled(dk), masking.live_keys), dv
+        return [cast(x, parts.q.dtype) for x in found]
 
 
 def with_blocked_backward(result: Indexed, parts: Parts, dims: Dimensions) -> Indexed:
@@ -333,7 +350,8 @@ def _require_kernel(parts: Parts, values: Axes) -> None:
     if not cuda.serves(parts.q.term.device):
         require(not recipe.dropout, "the CPU kernel has no dropout")
         require(not parts.bias.term.requires_grad, "the CPU kernel gives a bias no gradient")
-        require(at_most(depth, width) or at_most(width, depth), "the head sizes cannot be compared")
+        is_wider = at_most(depth, width) and not recipe.by_depth  # which padding would change
+        require(is_wider or at_most(width, depth), "the head sizes cannot be compared")
         return
     require(dtype != torch.float64, "no CUDA kernel takes float64")
     aligned = all(type(size) is int and size * dtype.itemsize % 16 == 0 for size in (depth, width))

@@ -160,6 +160,7 @@ def at_the_diagonal(parts: Parts, rows: Axes) -> tuple[Parts, Parts]:
 def _masking(given: Parts, whole: Parts, healthy: bool) -> Masking:
     """`given` holds the masks for the kernel, which agree with `whole` wherever it looks."""
     recipe, keys = whole.recipe, whole.keys
+    require(not (given if healthy else whole).has_gain, "the fused kernel cannot scale each score")
     mask = stored(given.bias, given) if given.is_biased else None
     masking, exact_fill = Masking(mask), not given.is_filled or recipe.fill == -math.inf
     if given is whole and mask is not None:
@@ -256,7 +257,7 @@ def _with_shares(masking: Masking, parts: Parts, peak: Indexed) -> Masking:
         mask = _shifted(mask, if_else(conjunction(large, negation(absorbed)), peak, 0))
     ties = total(cast(compare("eq", parts.bias, peak), torch.float32), parts.keys)
     share = if_else(absorbed, pointwise(aten.reciprocal.default, ties), 1)
-    return replace(masking, mask=mask, gradient_share=cast(share, parts.q.dtype))
+    return replace(masking, mask=mask, gradient_share=share)
 
 
 def _peak(parts: Parts) -> Indexed:
@@ -380,7 +381,8 @@ def is_training(parts: Parts) -> bool:
 
 def _can_recompute(parts: Parts) -> bool:
     known, recipe = setting.current(), parts.recipe
-    plain = recipe.dead_rows == "nan" and not (recipe.dropout or parts.bias.term.requires_grad)
+    is_unusual = recipe.dropout or parts.bias.term.requires_grad or parts.has_gain
+    plain = recipe.dead_rows == "nan" and not is_unusual
     # Finding the rows would make the host wait for a GPU, which a CUDA graph cannot record.
     return plain and _on_cpu(parts) and not (known.portable or known.has_backward)
 
@@ -393,12 +395,14 @@ def _keeps_a_score(parts: Parts, rows: Axes) -> bool:
         offsets = {0: None, normal(keys[0].size - rows[0].size): None}
         regions += [Region(fixed={keys[0]: Linear.of(rows[0]) + offset}) for offset in offsets]
     return any(
-        r.range(parts.keep).low == 1 and r.range(parts.bias).low > -MODERATE for r in regions
+        r.range(parts.keep).value == 1 and r.range(parts.bias).low > -MODERATE for r in regions
     )
 
 
 def within(parts: Parts, region: Region) -> Parts:
-    return parts.but(bias=_simplified(parts.bias, region), keep=_simplified(parts.keep, region))
+    keep = _simplified(parts.keep, region)
+    keep = constant(True, torch.bool, keep.term.device) if number(keep) == 1 else keep
+    return parts.but(bias=_simplified(parts.bias, region), keep=keep)
 
 
 def _simplified(x: Indexed, region: Region, depth: int = 8) -> Indexed:

@@ -92,7 +92,7 @@ class NativeAttention(Operator):
     def arguments(self, tensors: Sequence[Tensor]) -> list[object]:
         given = dict(zip(self.names, map(layout.reshaped, tensors, self.shapes), strict=True))
         recipe = self.recipe
-        style = float(recipe.scale), float(recipe.cap or 0), float(recipe.dropout), self.causal
+        style = recipe.kernel_scale, float(recipe.cap or 0), float(recipe.dropout), self.causal
         return [*map(given.get, _OPERANDS), *style, recipe.dead_rows]
 
     def work(self, term: Term) -> Work:
@@ -184,7 +184,8 @@ class Packed:
 
 def serves(parts: Parts) -> bool:
     dtype, step = parts.q.dtype, torch.finfo(parts.q.dtype).eps
-    fits = not parts.is_biased or parts.bias.dtype.itemsize <= max(dtype.itemsize, 4)
+    masks = [parts.keep, *[parts.bias] * parts.is_biased]
+    fits = all(x.dtype.itemsize <= max(dtype.itemsize, 4) for x in masks)
     is_apt = fits and parts.recipe.resolution <= step and not cuda.serves(parts.q.term.device)
     return is_apt and has_native("attention", parts.q.term)
 
@@ -244,7 +245,7 @@ def _halves(parts: Parts, rows: Axes) -> tuple[Parts | None, Parts | None]:
     halves = at_the_diagonal(parts, rows)
     masks = [x for half in halves for x in (half.bias, half.keep)]
     is_square = any(x.varies_along(rows) and x.varies_along(parts.keys) for x in masks)
-    fits = halves[0].is_biased and not parts.bias.term.requires_grad
+    fits = halves[0].is_biased and not (parts.bias.term.requires_grad or parts.has_gain)
     return halves if fits and not is_square else (None, None)
 
 

@@ -5,6 +5,7 @@
     attention = weights.v
 
 Any sequence of scales, added masks and filled masks has this form: a fill lands in `bias`.
+A `keep` of floats is a gain, which multiplies each score. A filled score has a gain of 0.
 """
 
 import math
@@ -15,6 +16,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 
 from eqsat_fx.rewrites.analyses.ranges import bounds
+from eqsat_fx.rewrites.attention.cuda import Kernel
 from eqsat_fx.rewrites.attention.fused import FusedAttention
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.constants import constant, number, positions
@@ -50,6 +52,12 @@ class Recipe(NamedTuple):
     dropout: float = 0.0
     draw: object = None
     """The identity of the dropout."""
+    by_depth: bool = False
+    """The scale is SDPA's default for a symbolic head size, which only the kernel can know."""
+
+    @property
+    def kernel_scale(self) -> float | None:
+        return None if self.by_depth else float(self.scale)
 
 
 @dataclass(frozen=True)
@@ -100,6 +108,10 @@ class Parts:
     @property
     def is_filled(self) -> bool:
         return number(self.keep) is not True
+
+    @property
+    def has_gain(self) -> bool:
+        return self.keep.dtype != torch.bool
 
     @property
     def may_be_lifted(self) -> bool:
@@ -178,11 +190,9 @@ def _kernel_call(
 ) -> Sequence[Term | None]:
     q, k, v = tensors
     require(dropout == 0 and all(len(x.shape) == 4 for x in tensors), "the call is random")
-    require(
-        isinstance(scale, float) or (scale is None and type(q.shape[3]) is int),
-        "the scale is symbolic",
-    )
-    scale = q.shape[3] ** -0.5 if scale is None else scale
+    require(isinstance(scale, float | None), "the scale is symbolic")
+    by_depth = scale is None and type(q.shape[3]) is not int
+    scale = 1.0 if by_depth else q.shape[3] ** -0.5 if scale is None else scale
     group_size = quotient(q.shape[1], k.shape[1])
     require(group_size and q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3], "sizes differ")
     require(q.shape[3] == k.shape[3] and scale > 0 and k.shape[2] != 1, "the call is degenerate")
@@ -192,7 +202,8 @@ def _kernel_call(
         Indexed(q.term, [batch, heads, group, rows, depth]),
         Indexed(k.term, [batch, heads, keys, depth]),
         [keys, depth],
-    ).but(scale=scale, dead_rows="kernel", rest=[Indexed(v.term, [batch, heads, keys, values])])
+    ).but(rest=[Indexed(v.term, [batch, heads, keys, values])])
+    parts = parts.but(scale=scale, by_depth=by_depth, dead_rows="kernel")
     if mask:
         require(mask.term.dtype.is_floating_point, "the mask is not added")
         all_heads = Axis(q.shape[1])
@@ -208,7 +219,8 @@ def _kernel_call(
         *([(1,) * (4 - len(mask.shape)) + mask.shape] if mask else []),
     )
     is_efficient = call.target is aten._scaled_dot_product_efficient_attention.default
-    written = FusedAttention(shapes, scale, causal, kernel="efficient" if is_efficient else None)
+    kernel: Kernel | None = "efficient" if is_efficient else None
+    written = FusedAttention(shapes, parts.recipe.kernel_scale, causal, kernel=kernel)
     result = [batch, heads, group, rows, values]
     return [
         parts.as_term(Attention, result, call.dtype, as_written=written).term,

@@ -15,6 +15,12 @@ from eqsat_fx.rewrites.terms.term import Term
 
 _DEPTH = 3
 _ARITHMETIC = ("add", "sub", "mul", "div")
+_OURS = " wide"
+
+
+def is_widening(cast: Term) -> bool:
+    """True for a cast that `Widening` made, as opposed to one of the program's."""
+    return cast.having(Pointwise).op.spelling.endswith(_OURS)
 
 
 class Widening:
@@ -54,7 +60,7 @@ class Widening:
     def _operand(self, term: Term, depth: int, under_bias: bool) -> Term:
         # Spelled unlike a cast of the program's own, whose readers may count on the rounding.
         plain = converted(term, self.wide)
-        rounded = Term(replace(plain.op, spelling=f"{plain.op.spelling} wide"), plain.operands)
+        rounded = Term(replace(plain.op, spelling=plain.op.spelling + _OURS), plain.operands)
         self._known[term, under_bias] = rounded  # two views may define each other
         written = term.definition
         if isinstance(written.op, Constant | View):

@@ -114,7 +114,8 @@ def _in_a_loop(parts: Parts, dims: Dimensions, queries: Rows | None, known: Rows
 def _require_kernel(parts: Parts, values: Axes, *, is_ragged: bool, rows: Axes) -> None:
     known, recipe, q = setting.current(), parts.recipe, parts.q
     require(not known.portable, "torch has no attention by sequence")
-    require(recipe.cap is None and recipe.scale > 0, "the scores are unusual")
+    is_usual = recipe.cap is None and recipe.scale > 0 and not (parts.has_gain or recipe.by_depth)
+    require(is_usual, "the scores are unusual")
     require(not parts.bias.term.requires_grad, "the kernel gives a bias no gradient")
     require(recipe.resolution <= torch.finfo(parts.bias.dtype).eps, "the mask was rounded")
     require(parts.bias.dtype.itemsize <= max(q.dtype.itemsize, 4), "the bias would be rounded")

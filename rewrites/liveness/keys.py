@@ -67,7 +67,7 @@ def live_keys(parts: Parts, asked: Sequence[On] | None, masks: Masks) -> list[On
     """For the queries `asked`, or else for all."""
     if (shown := shown_keys(parts, masks)) is None:
         return None
-    if _is_firm(parts.bias):
+    if is_firm(parts.bias):
         return [shown]
     batch, (_, queries, _) = batch_of(parts), free_axes(parts)
     most = peak(parts)
@@ -114,8 +114,8 @@ def _conjuncts(flags: Indexed) -> list[Indexed]:
     return [y for x in flags.open(term).operands for y in _conjuncts(gates.nonzero(x))]
 
 
-def _is_firm(bias: Indexed) -> bool:
+def is_firm(bias: Indexed) -> bool:
     """True if it masks by -inf alone."""
     low, high, _ = bounds(bias)
     branches = _choice(bias)[1:]
-    return low >= -MODERATE or high == -math.inf or bool(branches and all(map(_is_firm, branches)))
+    return low >= -MODERATE or high == -math.inf or bool(branches and all(map(is_firm, branches)))

@@ -5,7 +5,7 @@ any order. attention/partial.py defines those terms.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import egglog
@@ -25,6 +25,7 @@ from eqsat_fx.rewrites.operators.constants import constant, number
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.dropout import Dropout
 from eqsat_fx.rewrites.operators.pointwise import (
+    Argument,
     Pointwise,
     add,
     arguments,
@@ -39,7 +40,8 @@ from eqsat_fx.rewrites.operators.pointwise import (
     pointwise,
 )
 from eqsat_fx.rewrites.operators.reductions import reduce
-from eqsat_fx.rewrites.terms.axes import among, leaves, same_set, without
+from eqsat_fx.rewrites.rules.softmax import EXTREMES
+from eqsat_fx.rewrites.terms.axes import Axes, among, leaves, same_set, without
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, opened, source
 from eqsat_fx.rewrites.terms.patterns import match, named
 from eqsat_fx.rewrites.terms.term import Term
@@ -136,18 +138,50 @@ def scale_scores(term: Term, scores: Term) -> Term:
         return _scores(_scaled(parts, 1 / known if dividing else known), f, term.dtype)
     where(parts.recipe.cap is None, "a tensor scales capped scores")
     axes = factor.axes if isinstance(factor, Indexed) else []
+    where(not _tells_scores_apart(axes, parts), "each score has its own scale")
     on_k = among(axes, without(parts.k.axes, parts.q.axes))
-    where(
-        not (on_k and among(axes, without(parts.q.axes, parts.k.axes))),
-        "each score has its own scale",
-    )
     factor, scale = cast(factor, term.dtype) if axes else factor, div if dividing else mul
     x = parts.k if on_k else parts.q
     parts = parts.but(**{"k" if on_k else "q": cast(scale(cast(x, term.dtype), factor), x.dtype)})
-    if parts.is_biased:
-        fill = math.inf if parts.is_filled else -math.inf
-        parts = parts.but(bias=scale(parts.bias, factor), added=True, fill=fill)
-    return _scores(parts, f, term.dtype)
+    return _scores(_with_scaled_bias(parts, scale, factor), f, term.dtype)
+
+
+def _tells_scores_apart(axes: Axes, parts: Parts) -> bool:
+    q, k = parts.q.axes, parts.k.axes
+    return bool(among(axes, without(k, q)) and among(axes, without(q, k)))
+
+
+def _with_scaled_bias(parts: Parts, scale: Callable[..., Indexed], factor: Argument) -> Parts:
+    if not parts.is_biased:
+        return parts
+    fill = math.inf if parts.is_filled else -math.inf
+    return parts.but(bias=scale(parts.bias, factor), added=True, fill=fill)
+
+
+@family.rule(
+    match(term=named("mul", "div").using(scores=Scores).given(feeds_softmax)),
+    law="scores(q, k, bias, gain) * m = scores(q, k, bias * m, gain * m)",
+    example=Example(lambda q, k, v, m: (q @ k.mT * m - 9 * (1 - m)).softmax(-1) @ v, *QKV, (5, 6)),
+    loses=Loss.HALF_RANGE,
+    is_harmless=lambda term, scores: not step(term, scores)[1].is_biased,
+)
+def multiply_scores(term: Term, scores: Term) -> Term:
+    f, parts, place, (factor,) = step(term, scores)
+    where(term.op.name == "mul" or place == 0, "the scores are the divisor")
+    where(getattr(factor, "dtype", None), "the scale is a number")
+    where(factor.term.device == term.device, "the scale is on another device")
+    is_apart = _tells_scores_apart(factor.axes, parts) or parts.recipe.cap is not None
+    worth(number(factor) is None and (is_apart or term.dtype == torch.half), "q or k can carry it")
+    scale, wide = div if term.op.name == "div" else mul, torch.promote_types(term.dtype, torch.float)
+    m = cast(factor, wide)
+    if parts.has_gain:
+        gain = scale(cast(parts.keep, wide), m)
+    else:
+        gain = m if scale is mul else pointwise(torch.ops.aten.reciprocal.default, m)
+        gain = if_else(parts.keep, gain, 0) if parts.is_filled else gain
+    parts = parts.but(bias=cast(parts.bias, term.dtype))
+    parts = _with_scaled_bias(parts, scale, cast(factor, term.dtype))
+    return _scores(parts.but(keep=gain), f, term.dtype)
 
 
 @family.rule(
@@ -159,7 +193,7 @@ def bias_scores(term: Term, scores: Term) -> Term:
     f, parts, place, (other,) = step(term, scores)
     shift = source(other.term) if isinstance(other, Indexed) else None
     shift = source(shift.operands[0]) if shift and shift.op.name == "detach" else shift
-    worth(not shift or shift.op.name not in ("amax", "max"), "it is the shift of the softmax")
+    worth(not shift or shift.op.name not in EXTREMES, "it is the shift of the softmax")
     bias = _tensor(other, term)
     if term.op.name == "sub":
         parts, bias = (parts, mul(bias, -1)) if place == 0 else (_scaled(parts, -1), bias)
@@ -185,7 +219,7 @@ def fill_scores(term: Term, scores: Term) -> Term:
         parts,
         term.dtype,
         bias=if_else(condition, bias, fill) if place == 1 else if_else(condition, fill, bias),
-        keep=conjunction(parts.keep, kept),
+        keep=if_else(kept, parts.keep, 0) if parts.has_gain else conjunction(parts.keep, kept),
         fill=max(parts.recipe.fill, bounds(fill).high),
     )
     return _scores(parts, f, term.dtype)
@@ -380,6 +414,7 @@ def fuse_learned_bias(attention: Term) -> Equalities:
     worth(not suffices(parts), "our own kernel gives the bias its gradient")
     where(not setting.current().portable, "the CPU kernel gives a bias no gradient")
     where(parts.recipe.dead_rows == "nan", "a row of -inf must give 0")
+    where(not parts.has_gain, "each score has its own scale")
     where(
         parts.bias.dtype == parts.q.dtype and parts.q.dtype.itemsize >= 4, "the scores are rounded"
     )

@@ -61,6 +61,7 @@ def softmax_gradient_written_out(g: Tensor, p: Tensor) -> Tensor:
 def _start(gradient: Term, casts: Sequence[Term], product: Term, weights: Term) -> Term:
     _, (dp, p), result, keys = opened(gradient)
     parts = Parts.of(p.open(weights))
+    where(not parts.has_gain, "each score has its own scale")
     for cast in casts:
         where(cast.dtype.itemsize > product.dtype.itemsize, "the gradient is rounded")
         (dp,) = dp.open(cast).operands

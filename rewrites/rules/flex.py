@@ -114,7 +114,7 @@ def _maskings(parts: Parts, i: Axis, j: Axis) -> Iterator[tuple[Band, Masking]]:
     bias = inside.range(parts.bias)
     moderate = bias.low > -MODERATE and not parts.may_be_lifted
     moderate &= parts.bias.dtype != torch.float64 or bias.high < MODERATE
-    if band.reaches_every_row and inside.range(parts.keep).low == 1 and moderate:
+    if band.reaches_every_row and inside.range(parts.keep).value == 1 and moderate:
         yield band, Masking(None if bias.value == 0 else parts.bias)
         return
     band = band_of(parts.bias, i, j, -math.inf)

@@ -10,7 +10,7 @@ from eqsat_fx.rewrites.conditions import where
 from eqsat_fx.rewrites.laws.equations import rule
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
-from eqsat_fx.rewrites.operators.pointwise import cast
+from eqsat_fx.rewrites.operators.pointwise import cast, mul
 from eqsat_fx.rewrites.operators.reductions import rowwise
 from eqsat_fx.rewrites.terms.axes import Axes, are_distinct, same_set, unify
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, opened
@@ -60,13 +60,14 @@ def guarded_softmax(x: Tensor) -> Tensor:
     return torch.ops.aten._safe_softmax(x, -1)
 
 
-# These two range over `amax` and `max`, detached before or after, and over dtypes.
-SHIFTED = named("sub").of(..., named("amax", "max", "detach"))
+# These two range over the extremes, detached before or after, on either side, and over dtypes.
+EXTREMES = "amax", "max", "amin"
+SHIFTED = named("sub").using(named(*EXTREMES, "detach"))
 
 
 @family.rule(
     match(softmax=named("softmax").of(difference=SHIFTED)),
-    law="softmax(x - max(x)) = softmax(x)",
+    law="softmax(x - max(x)) = softmax(x) and softmax(max(x) - x) = softmax(-x), and so for min",
     example=Example(lambda x: (x - x.amax(1, keepdim=True).detach()).softmax(1), (3, 4)),
 )
 def unshift_softmax(softmax: Term, difference: Term) -> Term:
@@ -90,20 +91,23 @@ def unshift_upcast_softmax(softmax: Term, widened: Term, difference: Term) -> Te
 
 
 def _softmax(difference: Opened, keys: Axes, result: Axes, dtype: torch.dtype) -> Term:
-    """Only the row's own maximum is sure to be finite wherever the row is."""
+    """Only the row's own maximum or minimum is sure to be finite wherever the row is."""
     x, peak = difference.operands
+    if is_negated := peak.varies_along(keys):
+        x, peak = peak, x
     # A gradient through the maximum cancels the rounding error of a row that is nearly one-hot.
     # So that softmax keeps its shift, unless it is fused.
     shifts = [True] * (peak.term.requires_grad and setting.current().accurate)
     peak = _undetached(peak)
-    where(peak.term.definition.op.name in ("amax", "max"), "the shift is not a maximum")
+    where(peak.term.definition.op.name in EXTREMES, "the shift is not a maximum")
     where(not peak.varies_along(keys), "the shift varies along the row")
     _, (operand,), _, over = peak.open(peak.term.definition)
     operand = _undetached(operand)
     where(operand.term.equals(x.term), "the maximum is of another value")
     unify(x.axes, operand.axes)
     where(are_distinct(result) and same_set(over, keys), "the maximum is not the row's")
-    return rowwise("softmax", cast(x, dtype), keys, *shifts).arranged(result)
+    x = mul(cast(x, dtype), -1 if is_negated else 1)
+    return rowwise("softmax", x, keys, *shifts).arranged(result)
 
 
 def _undetached(x: Indexed) -> Indexed:

@@ -4,6 +4,8 @@
 // nothing is rescaled on the way, and nothing is saved but the operands.
 // Narrow operands are widened as they are read, and each result is rounded once.
 
+#include <tuple>
+
 namespace {
 
 constexpr Size BLOCK = 48;  // rows
@@ -31,9 +33,10 @@ struct Masks {
 struct Call {
   Tensor<const Stored> q, k, v;
   Masks masks, later;
+  Tensor<const Real> gain;
   Tensor<const int8_t> live_queries, live_keys;
   Tensor<Stored> out, dq, dk, dv;  // in the backward, `out` is the incoming gradient
-  Tensor<Real> dbias;
+  Tensor<Real> dbias, dgain;
   const float* drawn;
   Size batch, heads, key_heads, rows, keys, given_rows, given_keys, depth, width;
   Size causal, dead_rows, threads;
@@ -91,7 +94,7 @@ struct Sequences {
 // A thread keeps its buffers between calls, so that a steady state faults no page.
 struct Scratch {
   Buffer keys, values, keys_across, values_across, dk, dv;
-  Buffer queries, incoming, results, scores, gradients, slopes, bias;
+  Buffer queries, incoming, results, scores, gradients, slopes, bias, gain, ungained;
   std::vector<int8_t> keep;
   std::vector<Span> spans;
 };
@@ -157,7 +160,7 @@ class Head {
 
   void backward() {
     Span read = find_spans(0, 1);
-    bool needs_scores = c.dq.data || c.dk.data || c.dbias.data;
+    bool needs_scores = c.dq.data || c.dk.data || c.dbias.data || c.dgain.data;
     Operand k = across(c.k, c.depth, read, s.keys_across);
     Operand v = across(c.v, c.width, needs_scores ? read : Span{}, s.values_across);
     Operand along = thin || !c.dq.data ? k : plain(c.k, c.depth, read, s.keys);
@@ -264,6 +267,25 @@ class Head {
     return s.keep.data();
   }
 
+  const Real* gain(Row row, Size stop) const {
+    if (!c.gain.data) return nullptr;
+    if (const Real* found = in_place(c.gain, row, stop)) return found;
+    Real* to = s.gain.of(line);
+    gather_mask(c.gain, row, {0, stop}, to);
+    return to;
+  }
+
+  // A gain that makes a score larger may let it outweigh any bias.
+  bool amplifies(Row row, Size stop) const {
+    const Real* gains = gain(row, stop);
+    Vec peaks{};
+    for (Size j = 0; gains && j < stop; j += LANES) {
+      Vec g = load(gains + j, stop - j);
+      peaks = greater(g * g, peaks);
+    }
+    return gains && greatest(peaks) > 1;
+  }
+
   // Rows that share their bias have the same. Null if there is none.
   const void* bias_address(const Masks& masks, Row row) const {
     if (masks.narrow_bias.data) return masks.narrow_bias.at(b, row.head, row.place);
@@ -273,7 +295,7 @@ class Head {
   // Without the keys at either end whose bias is too far below the row's greatest to count.
   Span shown(Row row, Size stop) const {
     const Real* added = bias(row, stop);
-    if (!added) return {0, stop};
+    if (!added || amplifies(row, stop)) return {0, stop};
     Vec peaks = all(-INF);
     for (Size j = 0; j < stop; j += LANES)
       peaks = greater(leading(stop - j) ? load(added + j, stop - j) : peaks, peaks);
@@ -294,15 +316,15 @@ class Head {
   Span find_spans(Size part, Size parts) {
     s.spans.resize(rows);
     Span read, last;
-    const void *known = nullptr, *known_later = nullptr;
-    Size known_stop = -1;
+    std::tuple<const void*, const void*, const void*, Size> known{nullptr, nullptr, nullptr, -1};
     for (Size start = part * BLOCK; start < rows; start += parts * BLOCK)
       for (Size r = start; r < std::min(start + BLOCK, rows); r++) {
         Row own = row(r);
-        const void *asked = bias_address(c.masks, own), *later = bias_address(c.later, own);
+        const void* gains = c.gain.data ? c.gain.at(b, own.head, own.place) : nullptr;
         Size stop = diagonal(own);
-        if (asked != known || later != known_later || stop != known_stop) last = shown(own, stop);
-        known = asked, known_later = later, known_stop = stop;
+        std::tuple asked{bias_address(c.masks, own), bias_address(c.later, own), gains, stop};
+        if (asked != known) last = shown(own, stop);
+        known = asked;
         read = read.joined(s.spans[r] = last);
       }
     return read;
@@ -395,6 +417,8 @@ class Head {
   Real scored(Row row, Span own, Real* x, Real* slopes) const {
     const Real* added = bias(row, own.stop);
     const int8_t* kept = keep(row, own.stop);
+    const Real* gains = gain(row, own.stop);
+    Real* ungained = c.dgain.data ? s.ungained.of(line) : nullptr;
     const Real scale = c.scale, cap = c.cap;
     Vec peaks = all(-INF);
     auto score = [&](Size j, Size n) __attribute__((always_inline)) {
@@ -404,6 +428,11 @@ class Head {
         Flags flags = widened(load<Bytes>(kept + j, n));
         y = flags ? y : Vec{}, slope = flags ? slope : Vec{};
       }
+      if (gains) {
+        Vec g = load(gains + j, n);
+        if (ungained) store(ungained + j, y);
+        y = g == 0 ? Vec{} : y * g, slope = g == 0 ? Vec{} : slope * g;
+      }
       if (added) y += load(added + j, n);
       if (n < LANES) y = leading(n) ? y : all(-INF);
       if (slopes) store(slopes + j, slope);
@@ -411,7 +440,8 @@ class Head {
       peaks = greater(y, peaks);
     };
     Size j = own.first;
-    for (; !cap && !kept && !slopes && j + LANES <= own.stop; j += LANES) {  // the usual, and short
+    const bool is_usual = !cap && !kept && !gains && !slopes;  // and gets a shorter loop
+    for (; is_usual && j + LANES <= own.stop; j += LANES) {
       Vec y = load(x + j) * scale;
       if (added) y += load(added + j);
       store(x + j, y);
@@ -483,6 +513,15 @@ class Head {
     return total(sums);
   }
 
+  // Adds `n` or fewer lanes to a row of a mask's gradient, from the key `j` on.
+  INLINE void add_to(Real* to, Size step, Size j, Size n, Vec y) const {
+    if (step == 1 && !keys.places) {
+      store(to + keys.first + j, load(to + keys.first + j, n) + y, n);
+    } else {
+      for (Size i = 0; i < std::min(n, LANES); i++) to[keys.place(j + i) * step] += y[i];
+    }
+  }
+
   // Leaves the weights that the values saw, and the gradients of the products.
   void differentiate(Row row, Span own, Softmax found, Real* x, Real* gradient,
                      const Real* slopes) const {
@@ -503,7 +542,8 @@ class Head {
     const bool has_leader = found.sum < 2;
     const Vec leader = all(has_leader ? balance(own, x, gradient, mean) : 0);
     Real* dbias = c.dbias.data ? c.dbias.at(b, row.head, row.place) : nullptr;
-    const bool is_dense = c.dbias.step == 1 && !keys.places;
+    Real* dgain = c.dgain.data ? c.dgain.at(b, row.head, row.place) : nullptr;
+    const Real* ungained = dgain ? s.ungained.of(line) : nullptr;
     for (Size j = own.first; j < own.stop; j += LANES) {
       Size n = own.stop - j;
       Vec centred = load(gradient + j) - mean, slope = load(slopes + j);
@@ -511,12 +551,8 @@ class Head {
       Vec weight = load(x + j) * step, y = weight * centred;
       store(x + j, drops ? weight * (drawn.kept(j) ? boosted : Vec{}) : weight);
       store(gradient + j, slope == 0 ? Vec{} : y * slope);
-      if (dbias && is_dense) {
-        store(dbias + keys.first + j, load(dbias + keys.first + j, n) + y, n);
-      } else if (dbias) {
-        for (Size i = 0; i < std::min(n, LANES); i++)
-          dbias[keys.place(j + i) * c.dbias.step] += y[i];
-      }
+      if (dbias) add_to(dbias, c.dbias.step, j, n, y);
+      if (dgain) add_to(dgain, c.dgain.step, j, n, y * load(ungained + j));
     }
   }
 };
@@ -558,10 +594,11 @@ extern "C" int attention_forward(const Call* call) {
   });
 }
 
-// One thread adds all that goes into one gradient of the bias, so the sum has one order.
+// One thread adds all that goes into one gradient of a mask, so the sum has one order.
 extern "C" int attention_backward(const Call* call) {
   const Call& c = *call;
-  Size items = c.dbias.data && !c.dbias.batch ? c.batch : 1;
+  auto is_shared = [](const Tensor<Real>& x) { return x.data && !x.batch; };
+  Size items = is_shared(c.dbias) || is_shared(c.dgain) ? c.batch : 1;
   Size tasks = c.batch / items * c.key_heads;
   return dealt(c, tasks, [&](const Sequences& queries, const Sequences& keys, Size task) {
     for (Size i = 0, b = task / c.key_heads; i < items; i++, b++)

@@ -4,8 +4,9 @@
     result = dropout(softmax(scores)) @ v
 
 q, k and v are (batch, heads, length, width), with any strides. There may be fewer heads of keys.
-The result is (batch, length, heads, width). With `cap=0` there is no tanh. `bias` and `keep`
-broadcast, and may be absent.
+The result is (batch, length, heads, width). With `cap=0` there is no tanh, and with no `scale` it
+is SDPA's default. `bias` and `keep` broadcast, and may be absent. A `keep` of floats is a gain: it
+multiplies the scores, and where it is 0 so are they. It is in the dtype of the arithmetic.
 
 With `causal`, the keys past the diagonal are hidden, or else have the masks `later_bias` and
 `later_keep`. That spares a causal and padded program its square mask. `later_bias` must be -9,000
@@ -31,10 +32,10 @@ from eqsat_fx.kernels.cpu.native.build import TYPES, library
 
 DEAD_ROWS = ("nan", "zero", "kernel")
 """What a row of -inf gives. With "kernel", all is as in torch's kernel, which gives 0."""
-_CALL = struct.Struct("93q3d")
+_CALL = struct.Struct("103q3d")
 _ABSENT = (0,) * 5
 _INPUTS = """Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep, Tensor? queries,
-    Tensor? keys, Tensor? later_bias, Tensor? later_keep, Tensor? seed, float scale, float cap,
+    Tensor? keys, Tensor? later_bias, Tensor? later_keep, Tensor? seed, float? scale, float cap,
     float dropout, bool causal, str dead_rows"""
 _TENSORS = _INPUTS.count("Tensor")
 
@@ -58,7 +59,7 @@ def _described(x: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> Se
 
 
 def _launch(name: str, inputs: Sequence[Any], results: Sequence[Tensor | None]) -> None:
-    """`results` are the result or its gradient, then the gradients of q, k, v and the bias."""
+    """`results` are the result or its gradient, then the gradients of q, k, v, bias and gain."""
     q, k, v, bias, keep, queries, keys, later_bias, later_keep, seed = inputs[:_TENSORS]
     scale, cap, dropout, causal, dead_rows = inputs[_TENSORS:]
     (items, heads, given_rows, depth), (key_items, key_heads, given_keys, width) = q.shape, v.shape
@@ -69,11 +70,14 @@ def _launch(name: str, inputs: Sequence[Any], results: Sequence[Tensor | None]) 
     _require(batch == key_batch and is_packed, "the batches differ")
     _require(heads % max(key_heads, 1) == 0, "the heads of keys do not divide those of queries")
     _require(0 <= dropout < 1 and (seed is not None or not dropout), "dropout needs a seed")
+    keep, gain = (None, keep) if keep is not None and keep.is_floating_point() else (keep, None)
+    _require(gain is None or later_bias is None, "a gain goes with no later masks")
     if later_bias is not None:
         is_half = causal and bias is not None and bias.dtype == later_bias.dtype
         _require(is_half and results[4] is None, "a later bias follows a fixed one of its dtype")
     if not (batch and heads and key_heads):
         return
+    scale = max(depth, 1) ** -0.5 if scale is None else scale
     of_queries, of_scores = (items, heads, given_rows), (batch, heads, rows, length)
     shapes = (*of_queries, depth), (key_items, key_heads, given_keys, depth), v.shape
     seed = None if seed is None else seed.reshape(3).to("cpu", torch.float32).contiguous()
@@ -84,13 +88,14 @@ def _launch(name: str, inputs: Sequence[Any], results: Sequence[Tensor | None]) 
         found = _described(added, q.dtype if is_narrow else real, of_scores)
         numbers += (*found, *_ABSENT) if is_narrow else (*_ABSENT, *found)
         numbers += _described(kept, torch.bool, of_scores)
+    numbers += _described(gain, real, of_scores)
     for x in (queries, keys):
         numbers += (
             _ABSENT if x is None else _described(x[:, None, None], torch.bool, (batch, 1, 1, -1))
         )
     for x, shape in zip(results[:4], ((*of_queries, width), *shapes), strict=True):
         numbers += _described(x, q.dtype, shape)
-    numbers += _described(results[4], real, of_scores)
+    numbers += [n for x in results[4:] for n in _described(x, real, of_scores)]
     call = _CALL.pack(
         *(*numbers, 0 if seed is None else seed.data_ptr()),
         *(batch, heads, key_heads, rows, length, given_rows, given_keys, depth, width),
@@ -108,7 +113,7 @@ def _result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
 
 def _forward(*inputs: Any) -> Tensor:
     out = _result(*inputs)
-    _launch("attention_forward", inputs, [out.transpose(1, 2), None, None, None, None])
+    _launch("attention_forward", inputs, [out.transpose(1, 2), *[None] * 5])
     return out
 
 
@@ -123,18 +128,22 @@ def _gradients(grad: Tensor, wanted: Sequence[int], *inputs: Any) -> list[Tensor
 
 def _backward(grad: Tensor, wanted: Sequence[int], *inputs: Any) -> list[Tensor]:
     found = dict(zip(wanted, _gradients(grad, wanted, *inputs), strict=True))
-    dbias, heads, real = found.get(3), inputs[0].size(1), _real(inputs[0])
-    if not heads:
+    if not inputs[0].size(1):
         return [x.zero_() for x in found.values()]
-    sums = None
-    if dbias is not None:  # no two threads may add to one place, and no partial sum is rounded
-        shape = len(dbias), heads, *dbias.shape[2:]
-        fits = dbias.shape == shape and dbias.dtype == real
-        sums = dbias.zero_() if fits else dbias.new_zeros(shape, dtype=real)
-    _launch("attention_backward", inputs, [grad.transpose(1, 2), *map(found.get, range(3)), sums])
-    if dbias is not None and sums is not None and sums is not dbias:
-        dbias.copy_(sums.sum_to_size(dbias.shape))
+    sums = {i: _sums(x, inputs[0]) for i, x in found.items() if i >= 3}
+    results = map((found | sums).get, range(5))
+    _launch("attention_backward", inputs, [grad.transpose(1, 2), *results])
+    for i, x in sums.items():
+        if x is not found[i]:
+            found[i].copy_(x.sum_to_size(found[i].shape))
     return list(found.values())
+
+
+def _sums(gradient: Tensor, q: Tensor) -> Tensor:
+    """Zeros for a mask's gradient, in which no two threads add to one place or round a sum."""
+    shape = len(gradient), q.size(1), *gradient.shape[2:]
+    fits = gradient.shape == shape and gradient.dtype == _real(q)
+    return gradient.zero_() if fits else gradient.new_zeros(shape, dtype=_real(q))
 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -143,7 +152,7 @@ def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = [i for i in range(4) if ctx.needs_input_grad[i]]
+    wanted = [i for i in range(5) if ctx.needs_input_grad[i]]
     found = torch.ops.eqsat.attention_backward(grad, wanted, *ctx.saved_tensors, *ctx.style)
     return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(ctx.needs_input_grad))))
 

@@ -26,6 +26,7 @@ _PARTS = {
         *("thin.h", "direct.h", "winograd.h", "product.cpp"),
     ),
     "dropout": ("vectors.h", "random.h", "dropout.cpp"),
+    "wide": ("vectors.h", "tiles.h", "wide.cpp"),
     "buffers": ("buffers.cpp",),
 }
 
