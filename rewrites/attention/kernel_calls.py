@@ -138,7 +138,7 @@ class KernelCall:
     kernel: Kernel | None
 
     @property
-    def _needs_exact_backward(self) -> bool:
+    def needs_exact_backward(self) -> bool:
         """The CPU's kernel is to give gradients that the program takes from a softmax."""
         is_ours = self.parts.recipe.dead_rows != "kernel" and not self.kernel
         return is_ours and setting.current().accurate and is_training(self.parts)
@@ -151,7 +151,7 @@ class KernelCall:
         is not the mean of the gradients which it is subtracted from.
         """
         own = self.parts.q.dtype
-        return torch.promote_types(own, torch.float32) if self._needs_exact_backward else own
+        return torch.promote_types(own, torch.float32) if self.needs_exact_backward else own
 
     def mask_dtype(self, mask: Indexed) -> torch.dtype:
         return torch.promote_types(mask_dtype(self.parts, mask), self.dtype)
@@ -164,7 +164,7 @@ class KernelCall:
         round differently in the two, and the exponential of the difference has no bound.
         """
         fraction = abs(math.frexp(self.parts.recipe.scale)[0])
-        return fraction if self._needs_exact_backward and fraction != 0.5 else 1
+        return fraction if self.needs_exact_backward and fraction != 0.5 else 1
 
     def _scaled(self, x: Indexed) -> Indexed:
         return x if self.key_scale == 1 else mul(x, self.key_scale)

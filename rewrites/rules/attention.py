@@ -161,7 +161,10 @@ def _with_scaled_bias(parts: Parts, scale: Callable[..., Indexed], factor: Argum
 @family.rule(
     match(term=named("mul", "div").using(scores=Scores).given(feeds_softmax)),
     law="scores(q, k, bias, gain) * m = scores(q, k, bias * m, gain * m)",
-    example=Example(lambda q, k, v, m: (q @ k.mT * m - 9 * (1 - m)).softmax(-1) @ v, *QKV, (5, 6)),
+    example=Example(
+        lambda q, k, v: (q @ k.mT * (m := q.new_ones(5, 6).tril()) - 1e9 * (1 - m)).softmax(-1) @ v,
+        *QKV,
+    ),
     loses=Loss.HALF_RANGE,
     is_harmless=lambda term, scores: not step(term, scores)[1].is_biased,
 )
@@ -172,16 +175,18 @@ def multiply_scores(term: Term, scores: Term) -> Term:
     where(factor.term.device == term.device, "the scale is on another device")
     is_apart = _tells_scores_apart(factor.axes, parts) or parts.recipe.cap is not None
     worth(number(factor) is None and (is_apart or term.dtype == torch.half), "q or k can carry it")
-    scale, wide = div if term.op.name == "div" else mul, torch.promote_types(term.dtype, torch.float)
-    m = cast(factor, wide)
-    if parts.has_gain:
-        gain = scale(cast(parts.keep, wide), m)
-    else:
-        gain = m if scale is mul else pointwise(torch.ops.aten.reciprocal.default, m)
-        gain = if_else(parts.keep, gain, 0) if parts.is_filled else gain
+    scale = div if term.op.name == "div" else mul
+    gain = _gain(parts, scale, cast(factor, torch.promote_types(term.dtype, torch.float32)))
     parts = parts.but(bias=cast(parts.bias, term.dtype))
     parts = _with_scaled_bias(parts, scale, cast(factor, term.dtype))
     return _scores(parts.but(keep=gain), f, term.dtype)
+
+
+def _gain(parts: Parts, scale: Callable[..., Indexed], factor: Indexed) -> Indexed:
+    if parts.has_gain:
+        return scale(cast(parts.keep, factor.dtype), factor)
+    gain = factor if scale is mul else pointwise(torch.ops.aten.reciprocal.default, factor)
+    return if_else(parts.keep, gain, 0) if parts.is_filled else gain
 
 
 @family.rule(

@@ -30,6 +30,11 @@ family = Family("attention", phase="kernels", loses=Loss.NONE)
 class FlexCall(KernelCall):
     band: Band
 
+    @property
+    def needs_exact_backward(self) -> bool:
+        """Those repairs are for the CPU's fused kernel."""
+        return False
+
     def mask_dtype(self, mask: Indexed) -> torch.dtype:
         return mask.dtype if mask.dtype == self.parts.q.dtype else torch.float32
 

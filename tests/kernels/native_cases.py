@@ -38,20 +38,21 @@ class Case:
     def __post_init__(self):
         self.seed = torch.rand(3)
 
-    def ours(self, q, k, v, bias=None):
+    def ours(self, q, k, v, bias=None, keep=None):
         q, k, v = map(packed, (q, k, v), (self.queries, self.keys, self.keys))
         style = self.scale, self.cap, self.dropout, self.causal, self.dead_rows
         bias = self.bias if bias is None else bias
-        masks = bias, self.keep, self.queries, self.keys, self.later_bias, self.later_keep
+        keep = self.keep if keep is None else keep
+        masks = bias, keep, self.queries, self.keys, self.later_bias, self.later_keep
         return torch.ops.eqsat.trained_attention(q, k, v, *masks, self.seed, *style).transpose(1, 2)
 
-    def reference(self, q, k, v, bias=None):
+    def reference(self, q, k, v, bias=None, keep=None):
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
         scores = q @ k.mT * self.scale
         scores = scores.tanh() * self.cap if self.cap else scores
         shown = torch.ones_like(scores, dtype=torch.bool)
         if self.later_bias is None:
-            scores = masked(scores, bias, self.keep)
+            scores = masked(scores, bias, self.keep if keep is None else keep)
             shown = shown.tril() if self.causal else shown
         else:
             later = masked(scores, self.later_bias, self.later_keep)
@@ -70,9 +71,11 @@ class Case:
 
     def results(self, function, dtype=None):
         is_trained = self.bias is not None and self.later_bias is None
-        given = [self.q, self.k, self.v, *[self.bias] * is_trained]
-        leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in given]
-        out = function(*leaves)
+        given = {"q": self.q, "k": self.k, "v": self.v} | ({"bias": self.bias} if is_trained else {})
+        if self.keep is not None and self.keep.is_floating_point():
+            given["keep"] = self.keep
+        leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in given.values()]
+        out = function(**dict(zip(given, leaves)))
         incoming = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
         incoming = incoming.to(self.q.dtype).to(out)
         return out, *torch.autograd.grad(out, leaves, incoming)
@@ -81,7 +84,7 @@ class Case:
         """Half precision has the error of float32, and one rounding."""
         tolerance = 1e-11 if self.q.dtype == torch.float64 else 3e-5
         got, want = self.results(self.ours), self.results(self.reference, torch.float64)
-        for name, ours, exact in zip(("result", "dq", "dk", "dv", "dbias"), got, want):
+        for name, ours, exact in zip(("result", "dq", "dk", "dv", "dmask", "dgain"), got, want):
             reach = exact.abs().max().item() if exact.numel() else 0
             atol = tolerance * max(reach, 1)
             rtol = torch.finfo(ours.dtype).eps / 2 * (ours.itemsize == 2)
@@ -89,7 +92,8 @@ class Case:
 
 
 def masked(scores, bias, keep):
-    scores = scores if keep is None else scores.where(keep, 0)
+    if keep is not None:
+        scores = scores * keep if keep.is_floating_point() else scores.where(keep, 0)
     return scores if bias is None else scores + bias
 
 
@@ -141,6 +145,9 @@ def drawn(seed, dtype):
             case.later_keep = mask() < 0
             case.later_bias = case.later_bias.where(~case.later_keep, -math.inf)
     case.queries, case.keys = live(rows), live(keys)
+    if case.later_bias is None and rng.random() < 0.25:
+        gain = mask().to(torch.promote_types(dtype, torch.float32))
+        case.keep = rng.choice([gain, gain.clamp(0, 1)])
     return case
 
 

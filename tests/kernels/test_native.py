@@ -95,7 +95,7 @@ def test_a_wholly_masked_row_is_as_the_program_has_it(low):
     }
     for dead_rows, program in programs.items():
         case = plain(1, 1, 5, 4, dead_rows=dead_rows)
-        got = case.results(lambda *operands, case=case: case.ours(*operands, bias))
+        got = case.results(lambda q, k, v, case=case: case.ours(q, k, v, bias))
         for ours, eager in zip(got, case.results(program)):
             torch.testing.assert_close(ours, eager, equal_nan=True)
 
@@ -155,6 +155,7 @@ WRONG = {
     "do not divide": {"k": torch.zeros(1, 3, 5, 4), "v": torch.zeros(1, 3, 5, 4)},
     "do not count": {"keys": torch.ones(1, 9, dtype=torch.bool)},
     "a later bias follows": {"later_bias": torch.zeros(1), "causal": True},
+    "a gain goes with no later": {"keep": torch.ones(5), "later_bias": torch.zeros(1)},
     "needs a seed": {"dropout": 0.1},
     "takes floats": dict.fromkeys("qkv", torch.zeros(1, 2, 5, 4, dtype=torch.int32)),
 }

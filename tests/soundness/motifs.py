@@ -256,7 +256,8 @@ def softmax(d, x=None, dim=None):
             return d.let(d.one_of(centred, f"{x}.log_softmax({dim})") + ".exp()")
         case "shifted":
             peak = d.one_of("amax({}, {})", "max({}, {})[0]", "amax({}, {}).detach()")
-            x = d.let(f"{x} - {x}.{peak.format(other, keep)}")
+            peak = f"{x}.{d.one_of(peak, peak, 'amin({}, {})').format(other, keep)}"
+            x = d.let(d.one_of(f"{x} - {peak}", f"{x} - {peak}", f"{peak} - {x}"))
             if d.chance(0.5):
                 return d.let(f"{x}.softmax({dim})")
     e = d.let(f"{x}.exp()")
@@ -282,9 +283,8 @@ def _mask(d, shape):
 
 def _adjusted_scores(d, s):
     fill = d.one_of("-inf", "-inf", "-1e9", "-1e4", f"torch.finfo({d.dtype}).min", "0.0", "-3.0")
-    match d.one_of(
-        "scale", "scale", "bias", "fill", "fill", "added mask", "cap", "tensor", "floor"
-    ):
+    usual = "scale", "scale", "bias", "fill", "fill", "added mask"
+    match d.one_of(*usual, "cap", "tensor", "floor", "multiplied mask", "each score"):
         case "scale":
             return d.let(f"{s} {d.one_of('* 0.5', '/ 3', '* -0.5', '* 2', '* 0')}")
         case "bias":
@@ -301,6 +301,12 @@ def _adjusted_scores(d, s):
             mask = _mask(d, s.shape)
             zeros = f"torch.zeros({spelled(mask.shape)}, dtype={d.dtype})"
             return d.let(f"{s} + {zeros}.masked_fill(~{mask}, {fill})")
+        case "multiplied mask":
+            m = d.let(f"{_mask(d, s.shape)}.to({d.dtype})")
+            return d.let(f"{s} * {m} - {d.one_of('1e9', '1e4', '3')} * (1 - {m})")
+        case "each score":
+            m = d.input(s.shape[-d.one_of(2, 2, 3) :], requires_grad=d.chance(0.4))
+            return d.let(d.one_of(f"{s} * {m}", f"{m} * {s} - 9 * (1 - {m})", f"{s} / {m}"))
         case "floor":
             floor = d.one_of(*[f"torch.finfo({d.dtype}).min"] * 3, "-1e9", "-0.5")
             return d.let(f"{s}.{d.one_of('clamp', 'clamp_min')}({floor})")
@@ -311,13 +317,19 @@ def _adjusted_scores(d, s):
 
 def attention(d):
     q = d.value(2) if d.chance(0.3) else d.input([*d.sizes(d.one_of(1, 2, 3, 3)), 4][-4:])
+    if is_pooling := d.chance(0.15):
+        q = d.input([*d.sizes(d.one_of(0, 2, 2)), d.one_of(1, 1, 2), 8])
     *batch, queries, depth = q.shape
-    keys = d.one_of(queries, queries, d.size())
+    keys = 20 if is_pooling else d.one_of(queries, queries, d.size())
     shared = d.broadcastable(batch) if d.chance(0.25) else batch
     k, v = (d.like([*shared, keys, width]) for width in (depth, d.one_of(depth, depth, d.size())))
-    if d.chance(0.1) and 0 not in batch:  # torch 2.11 divides by the number of heads
+    if is_pooling:
+        latent, w = d.like([*shared, keys, 3]), d.like([2 * depth, 3])
+        both = d.let(f"F.linear({latent}, {w}, {d.one_of(None, d.like([2 * depth]))})")
+        k, v = (d.let(f"{both}.chunk(2, -1)[{i}]") for i in range(2))
+    if d.chance(0.4 if is_pooling else 0.1) and 0 not in batch:  # torch 2.11 divides by the heads
         mask = _mask(d, [*batch, queries, keys])
-        how = d.one_of(f"attn_mask={mask}", "is_causal=True", "scale=0.3")
+        how = d.one_of(f"attn_mask={mask}", "is_causal=True", "scale=0.3", "scale=None")
         return d.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {how})")
     s = d.let(d.one_of(f"{q} @ {k}.mT", f"({k} @ {q}.mT).mT", f"({q} * 0.5) @ {k}.mT"))
     for _ in range(d.one_of(0, 1, 2, 2, 3)):

@@ -49,6 +49,21 @@ def test_torchs_cpu_kernel_trains_a_filled_row_beside_an_added_mask():
     assert wrap.operators[FUSED]
 
 
+@pytest.mark.parametrize("dtype", [BF16, cases.F16], ids=str)
+def test_torchs_cpu_kernel_trains_half_precision_on_rows_that_are_nearly_one_hot(dtype):
+    """Its backward would take a row's mean gradient from the rounded result."""
+
+    def make():
+        k = torch.eye(16).repeat(2, 1, 1)
+        q = 36 * k + torch.randn_like(k)
+        args = [x.to(dtype).requires_grad_() for x in (q, k, torch.randn_like(k))]
+        return lambda q, k, v: cases.wide(q @ k.mT / 4).softmax(-1).to(v.dtype) @ v, args
+
+    wrap = Optimized(cost=fusing)
+    assert excess(make, wrap, True) <= ALLOWED
+    assert wrap.operators[FUSED]
+
+
 @pytest.mark.parametrize("name", [x for x in CASES if x.startswith(("empty_rows", "alibi"))])
 def test_as_accurate_on_live_keys_alone(name, without_native):
     def by_sequence(operation):

@@ -9,12 +9,13 @@ constexpr int ACROSS = 5;  // vectors or columns of a tile, with 32 registers
 constexpr int ACROSS = 3;
 #endif
 constexpr int DOWN = 4;  // rows of a tile
-constexpr Size HEIGHT = 16, WIDTH = 11 * ACROSS * LANES;  // of a block of the result
-constexpr Size STEPS = 16;  // of a sum, while they are in cache
+constexpr Size TILE = ACROSS * LANES;  // Blocks are cut between tiles, so that no bit hangs on a cut.
+constexpr Size HEIGHT = 16, WIDTH = (255 / TILE + 1) * TILE;  // of a block of the result, at most
+constexpr Size STEPS = 64;  // of a sum, while they are in cache
 
 struct Matrix {
   void* data;
-  Size batch, row, step, is_single;
+  Size batch, row, step;
 
   template <class T>
   T* at(Size b, Size i, Size j) const {
@@ -25,7 +26,7 @@ struct Matrix {
 // As wide.py lays it out.
 struct Call {
   Matrix left, right, result;
-  Size batch, rows, columns, depth, threads;
+  Size is_right_single, batch, rows, columns, depth, threads;
 };
 
 struct Block {
@@ -90,57 +91,71 @@ void by_dots(const Call& c, Block at) {
       });
 }
 
-// Some steps of a tile whose right operand lies along its rows. They go on from `so_far`, if given.
-// A tile of one vector may have fewer than LANES columns.
-template <int ROWS, int VECTORS, class T, class To>
-void weighted(Left a, const T* b, Size b_row, const double* so_far, To* c, Size c_row, Size steps,
-              Size columns) {
-  const Size n = VECTORS > 1 ? LANES : columns;
-  Vec sums[ROWS][VECTORS];
-  EACH(i, ROWS) EACH(j, VECTORS) sums[i][j] = so_far ? load(so_far + i * WIDTH + j * LANES) : Vec{};
-  for (Size k = 0; k < steps; k++, a.data += a.step, b += b_row) {
-    __builtin_prefetch((const void*)(uintptr_t(b) + STEPS * b_row * sizeof(T)));
-    Vec y[VECTORS];
-    EACH(j, VECTORS) y[j] = in_register(widening(b + j * LANES, n));
-    EACH(i, ROWS) EACH(j, VECTORS) sums[i][j] += all(a.data[i * a.row]) * y[j];
+// Some steps of the sums in some rows, whose right operand lies along its rows.
+template <class T, class To>
+struct Strip {
+  Left a;
+  const T* b;
+  const double* so_far;  // null for the first steps
+  To* c;
+  Size b_row, c_row, steps;
+
+  // The columns from `first` on. Each vector has `n` of them.
+  template <int ROWS, int VECTORS>
+  INLINE void tile(Size first, Size n) const {
+    Vec sums[ROWS][VECTORS];
+    EACH(i, ROWS) EACH(j, VECTORS) {
+      sums[i][j] = so_far ? load(so_far + i * WIDTH + first + j * LANES) : Vec{};
+    }
+    const double* x = a.data;
+    const T* from = b + first;
+    for (Size k = 0; k < steps; k++, x += a.step, from += b_row) {
+      Vec y[VECTORS];
+      EACH(j, VECTORS) y[j] = in_register(widening(from + j * LANES, n));
+      EACH(i, ROWS) EACH(j, VECTORS) sums[i][j] += all(x[i * a.row]) * y[j];
+    }
+    EACH(i, ROWS) EACH(j, VECTORS) put(c + i * c_row + first + j * LANES, sums[i][j], n);
   }
-  EACH(i, ROWS) EACH(j, VECTORS) put(c + i * c_row + j * LANES, sums[i][j], n);
-}
+
+  template <int ROWS>
+  __attribute__((noinline)) static void run(const Strip strip, Size columns) {
+    Size j = 0;
+    for (; j + TILE <= columns; j += TILE) strip.tile<ROWS, ACROSS>(j, LANES);
+    for (; j < columns; j += LANES) strip.tile<ROWS, 1>(j, columns - j);
+  }
+};
 
 template <class T, class To>
 void by_weights(const Call& c, Block at) {
   alignas(64) double sums[HEIGHT * WIDTH];
   for (Size k = 0; k < c.depth; k += STEPS)
-    for (Size j = 0, columns; j < at.columns; j += columns) {
-      columns = at.columns - j < LANES ? at.columns - j
-                                       : std::min<Size>((at.columns - j) / LANES, ACROSS) * LANES;
-      for (Size i = 0; i < at.rows; i += DOWN) {
-        double* partial = sums + i * WIDTH + j;
-        auto into = [&](auto* to, Size row) {
-          with_count<DOWN>(at.rows - i, [&](auto rows) {
-            with_count<ACROSS>(std::max<Size>(columns / LANES, 1), [&](auto vectors) {
-              weighted<rows, vectors>(
-                  {c.left.at<double>(at.item, at.row + i, k), c.left.row, c.left.step},
-                  c.right.at<T>(at.item, k, at.column + j), c.right.row, k ? partial : nullptr, to,
-                  row, std::min(c.depth - k, STEPS), columns);
-            });
-          });
-        };
-        if (k + STEPS < c.depth) into(partial, WIDTH);
-        else into(c.result.at<To>(at.item, at.row + i, at.column + j), c.result.row);
-      }
+    for (Size i = 0; i < at.rows; i += DOWN) {
+      double* partial = sums + i * WIDTH;
+      auto into = [&](auto* to, Size row) {
+        using Own = Strip<T, std::remove_pointer_t<decltype(to)>>;
+        Left a{c.left.at<double>(at.item, at.row + i, k), c.left.row, c.left.step};
+        const T* b = c.right.at<T>(at.item, k, at.column);
+        Own strip{a, b, k ? partial : nullptr, to, c.right.row, row, std::min(c.depth - k, STEPS)};
+        with_count<DOWN>(at.rows - i, [&](auto n) { Own::template run<n>(strip, at.columns); });
+      };
+      if (k + STEPS < c.depth) into(partial, WIDTH);
+      else into(c.result.at<To>(at.item, at.row + i, at.column), c.result.row);
     }
 }
 
+INLINE Size pieces(Size whole, Size piece) { return (whole + piece - 1) / piece; }
+
 template <class T, class To>
 void multiply(const Call& c) {
-  const Size down = round_up(c.rows, HEIGHT) / HEIGHT, across = round_up(c.columns, WIDTH) / WIDTH;
-  const bool is_large = double(c.batch) * c.rows * c.columns * c.depth > 1 << 18;
-#pragma omp parallel for schedule(static) num_threads(c.threads) if (c.threads > 1 && is_large)
+  const Size threads = double(c.batch) * c.rows * c.columns * c.depth > 1 << 18 ? c.threads : 1;
+  const Size down = pieces(c.rows, HEIGHT);
+  const Size share = pieces(c.columns, pieces(threads, c.batch * down));
+  const Size width = std::min(round_up(share, TILE), WIDTH), across = pieces(c.columns, width);
+#pragma omp parallel for schedule(static) num_threads(threads) if (threads > 1)
   for (Size task = 0; task < c.batch * down * across; task++) {
-    Size row = task / across % down * HEIGHT, column = task % across * WIDTH;
+    Size row = task / across % down * HEIGHT, column = task % across * width;
     Block at{task / across / down, row, column, std::min(c.rows - row, HEIGHT),
-             std::min(c.columns - column, WIDTH)};
+             std::min(c.columns - column, width)};
     c.right.step == 1 ? by_weights<T, To>(c, at) : by_dots<T, To>(c, at);
   }
 }
@@ -149,5 +164,5 @@ void multiply(const Call& c) {
 
 // Of the right operand and the result, one is in float32.
 extern "C" void wide_matmul(const Call* call) {
-  call->right.is_single ? multiply<float, double>(*call) : multiply<double, float>(*call);
+  call->is_right_single ? multiply<float, double>(*call) : multiply<double, float>(*call);
 }

@@ -10,30 +10,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eqsat_fx.kernels.cpu.native.buffers import new_empty
+from eqsat_fx.kernels.cpu.native.buffers import empty
 from eqsat_fx.kernels.cpu.native.build import library
 
-_CALL = struct.Struct("20q")
+_CALL = struct.Struct("18q")
 _OTHER = {torch.float32: torch.float64, torch.float64: torch.float32}
 
 
 def _result(a: Tensor, b: Tensor) -> Tensor:
     """With `b` in float64 it is in float32, as the gradient of a matrix is."""
-    return new_empty(a, a.size(0), a.size(1), b.size(2), dtype=_OTHER[b.dtype])
+    return a.new_empty(a.size(0), a.size(1), b.size(2), dtype=_OTHER[b.dtype])
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != torch.float64 or b.dtype not in _OTHER or not (a.is_cpu and b.is_cpu):
         raise ValueError("eqsat::wide_matmul takes float64 and float32, on a CPU")
-    if a.dim() != 3 or b.dim() != 3 or (a.size(0), a.size(2)) != b.shape[:2]:
+    (batch, rows, depth), (items, steps, columns) = a.shape, b.shape
+    if batch != items or depth != steps:
         raise ValueError(f"eqsat::wide_matmul cannot multiply {a.shape} by {b.shape}")
-    out, (batch, rows, depth) = _result(a, b), a.shape
-    if not (depth and out.numel()):
+    out, strides = empty((batch, rows, columns), _OTHER[b.dtype]), b.stride()
+    if not (batch and rows and columns and depth):
         return out.zero_()
-    if b.stride(2) != 1:
-        a, b = a.contiguous(), b if b.stride(1) == 1 else b.mT.contiguous().mT
-    matrices = [n for x in (a, b, out) for n in (x.data_ptr(), *x.stride(), x.itemsize == 4)]
-    call = _CALL.pack(*matrices, batch, rows, b.size(2), depth, torch.get_num_threads())
+    if strides[2] != 1:
+        a, b = a.contiguous(), b if strides[1] == 1 else b.mT.contiguous().mT
+    call = _CALL.pack(
+        *(a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()),
+        *(out.data_ptr(), rows * columns, columns, 1, b.dtype == torch.float32),
+        *(batch, rows, columns, depth, torch.get_num_threads()),
+    )
     library("wide", torch.float64).wide_matmul(ctypes.c_char_p(call))
     return out
 
