@@ -34,7 +34,8 @@ class Original(Operator):
         if not self.parts and term.definition is term:
             return [term]
         # A call of the fused kernel is translated with the masks that it only implies.
-        return [x for x in self.parts if isinstance(x.op, Partial)] or self.parts
+        is_fused = any(isinstance(x.op, Partial) for x in self.parts)
+        return [x for x in self.parts if x.op.library or not is_fused]
 
     def work(self, term: Term) -> Work:
         if not self.node.op.startswith("call") or self.node.target is operator.getitem:

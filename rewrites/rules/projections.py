@@ -1,17 +1,20 @@
 """Few queries against projected keys and values, as in latent attention's decoding and in pooling.
 
-The laws of contractions move the projections onto the queries and the result. These two bring the
-products within their reach: out of a fused call, and past the split of keys from values.
+The laws of contractions move the projections onto the queries and the result. These bring the
+products within their reach: out of a fused call, past the split of keys from values, and past the
+cast by which an earlier law keeps its accuracy.
 """
 
 import torch.nn.functional as F
 
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.ranges import bounds
 from eqsat_fx.rewrites.attention.masks import is_training
 from eqsat_fx.rewrites.attention.partial import MODERATE, Attention, Parts
 from eqsat_fx.rewrites.conditions import bounded, where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
+from eqsat_fx.rewrites.laws.widening import Widening, is_widening
 from eqsat_fx.rewrites.liveness.keys import is_firm
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.pointwise import add, if_else, mul
@@ -68,7 +71,7 @@ def spell_out_attention(attention: Term) -> Term:
 
 
 def _part_of(cut: Opened, whole: Indexed, member: Term) -> Indexed:
-    """The slice `cut` of `whole`, taken of the operands of its `member`, as far as a contraction."""
+    """The slice `cut` of `whole`, taken of the operands of `member`, as far as a contraction."""
     along, f = among(cut.coupled, whole.axes), whole.open(member)
 
     def part(x: Indexed) -> Indexed:
@@ -99,3 +102,31 @@ def project_part(product: Term, part: Term, whole: Term) -> Equalities:
     worth(_reads_few(f.operands[1 - i], f.operands[i], f.coupled), "it is read by many rows")
     cut = opened(part)
     yield part, _part_of(cut, cut.operands[0], whole).arranged(cut.result)
+
+
+@family.rule(
+    match(
+        product=Contract.using(widened=named("cast").of(whole=named("Slice", "Contract", "add")))
+    ),
+    law="q @ widen(x @ w + b) = q @ (widen(x) @ widen(w) + widen(b))",
+    example=Example(lambda q, x, w: q.double() @ (x @ w).double(), (1, 40), (40, 3), (3, 16)),
+    loses=Loss.NONE,
+)
+def project_wide(product: Term, widened: Term, whole: Term) -> Equalities:
+    is_wider = whole.dtype.is_floating_point and widened.dtype.itemsize > whole.dtype.itemsize
+    where(is_wider, "the cast rounds")
+    where(is_widening(widened) or not setting.current().accurate, "the program rounds it first")
+    worth(whole.definition is whole and _is_projected(whole), "it is no projection")
+    f = opened(product)
+    i = f.position(widened)
+    worth(_reads_few(f.operands[1 - i], f.operands[i], f.coupled), "it is read by many rows")
+    (x,) = f.operands[i].open(widened).operands
+    if isinstance(whole.op, Slice):
+        cut = x.open(whole)
+        member = cut.operands[0].term.definition
+        where(member.op.name in ("contract", "add"), "the whole is no projection")
+        x = _part_of(cut, cut.operands[0], member)
+    widening = Widening(whole.dtype, widened.dtype)
+    x = Indexed(widening(x.term), x.axes)
+    yield product, contract(f.operands[1 - i], x, f.coupled).arranged(f.result)
+    yield from widening.alternatives

@@ -1,4 +1,4 @@
-"""A law that cancels is computed in float64. On few rows, widening the matrix would cost the most."""
+"""A law that cancels is computed in float64. On few rows, widening the matrix costs the most."""
 
 import torch
 

@@ -71,7 +71,9 @@ class Case:
 
     def results(self, function, dtype=None):
         is_trained = self.bias is not None and self.later_bias is None
-        given = {"q": self.q, "k": self.k, "v": self.v} | ({"bias": self.bias} if is_trained else {})
+        given = {"q": self.q, "k": self.k, "v": self.v} | (
+            {"bias": self.bias} if is_trained else {}
+        )
         if self.keep is not None and self.keep.is_floating_point():
             given["keep"] = self.keep
         leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in given.values()]

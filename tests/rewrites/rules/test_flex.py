@@ -231,7 +231,10 @@ def test_gradients(name, monkeypatch):
 
 def test_training_applies_a_scale_that_is_no_power_of_two_once(monkeypatch):
     monkeypatch.setattr("eqsat_fx.rewrites.rules.flex._require_device", lambda *_: None)
-    make, backend = case(lambda q, k, _: (q @ k.mT / 7).tanh(), grad=True), Rebuilt(cost=favouring_flex)
+    make, backend = (
+        case(lambda q, k, _: (q @ k.mT / 7).tanh(), grad=True),
+        Rebuilt(cost=favouring_flex),
+    )
     assert not differences(make, backend, grad=True)
     assert flex_calls(*backend.graphs)
 
