@@ -34,6 +34,8 @@ def flops(event):
     match event.name.removeprefix("aten::"):
         case "mm" | "bmm" | "eqsat::onednn_matmul":
             return 2 * math.prod(shapes[0]) * shapes[1][-1]
+        case "eqsat::wide_matmul" | "eqsat::trained_wide_matmul":
+            return 2 * math.prod(shapes[0]) * shapes[1][-1]
         case "eqsat::fused_matmul":
             columns = values[4] or event.structured_input_shapes[1][0][-1]
             return 2 * math.prod(shapes[0]) * columns * len(event.structured_input_shapes[1])

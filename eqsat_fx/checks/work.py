@@ -9,7 +9,8 @@ CUT, TRACE, CALL = 20_000, 400_000, 30_000
 """To cut a node out, to trace a call, and to run one, whatever their sizes."""
 _DRAW, _COMPARE = 10, 30
 _PRODUCTS_A_STEP = 16
-_PRODUCTS = "mm", "bmm", "convolution", "fused_convolution", "onednn_matmul", "grouped_matmul"
+_PRODUCTS = ["mm", "bmm", "convolution", "fused_convolution", "onednn_matmul", "grouped_matmul"]
+_PRODUCTS += ["wide_matmul", "trained_wide_matmul"]
 
 Shapes = Callable[[Value], Sequence[int]]
 

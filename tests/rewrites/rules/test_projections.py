@@ -40,9 +40,21 @@ def projects_every_key(rebuilt):
     ("attend", "training"), [(spelled_out, True), (F.scaled_dot_product_attention, False)]
 )
 def test_latent_decoding_projects_the_query_and_the_result(attend, training):
-    rebuilt = Rebuilt()
+    rebuilt = Rebuilt(["forward" if training else "joint"])
     assert not differences(decoding(attend), rebuilt, training)
     assert not projects_every_key(rebuilt) and rebuilt.operators["wide_matmul"] >= 2
+
+
+def test_one_compile_serves_a_cache_that_grows():
+    (fn, (q, _, _, up)), rebuilt = decoding(spelled_out)(), Rebuilt(check=False)
+    compiled = rebuilt(fn)
+    for length in (LENGTH, 2 * LENGTH + 1):
+        latent, rope = torch.randn(1, length, RANK), torch.randn(length, ROPE)
+        torch._dynamo.mark_dynamic(latent, 1)
+        torch._dynamo.mark_dynamic(rope, 0)
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(q, latent, rope, up), fn(q, latent, rope, up))
+    assert rebuilt.compiles == 1 and rebuilt.operators["wide_matmul"] >= 2
 
 
 def test_many_queries_keep_the_projection():
@@ -72,7 +84,7 @@ def test_pooling_by_learned_queries(bias, training):
         inputs = leaf(1, 2, RANK, dtype=F32), leaf(1, LENGTH, RANK, dtype=F32)
         return fn, [*inputs, torch.rand(1, LENGTH) < 0.1, *attention.parameters()]
 
-    rebuilt = Rebuilt(skip=["rows"])
+    rebuilt = Rebuilt(["forward" if training else "joint"], check=False)
     assert not differences(make, rebuilt, training)
     assert not projects_every_key(rebuilt) and not rebuilt.operators[FUSED]
 
@@ -87,6 +99,6 @@ def test_projections_that_cancel_a_large_offset(numerics, is_accurate):
         latent.data += 1e4 * torch.randn(LENGTH, 1)
         return fn, [q, latent, rope, (pairs[0] - pairs[1]).requires_grad_()]
 
-    rebuilt = Rebuilt(numerics=numerics)
+    rebuilt = Rebuilt(["forward" if is_accurate else "joint"], numerics=numerics, check=False)
     assert (excess(make, rebuilt, is_accurate) <= ALLOWED) == is_accurate
     assert not projects_every_key(rebuilt)
