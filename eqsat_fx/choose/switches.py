@@ -19,6 +19,7 @@ from eqsat_fx.rewrites.analyses.demand import gradient_status
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.dropout import draws
+from eqsat_fx.rewrites.operators.wide import WideMatmul
 from eqsat_fx.rewrites.terms.indexed import Copy, source
 from eqsat_fx.rewrites.terms.sizes import Size, counts_in, normal, product, symbols_in
 from eqsat_fx.rewrites.terms.term import Term
@@ -179,7 +180,7 @@ def _effort(way: Terms) -> Size:
     for term in way.values():
         if term.op.library:
             total += READ * sum(x.numel for x in term.operands)
-        if isinstance(term.op, Contract):
+        if isinstance(term.op, Contract | WideMatmul):
             total += product(term.op.signature.sizes)
         if term.operands and not is_view(term):
             total += WRITE * term.numel

@@ -147,11 +147,14 @@ class KernelCall:
     def dtype(self) -> torch.dtype:
         """Of the kernel's operands.
 
-        The backward takes a row's mean gradient from the rounded result. In half precision that
-        is not the mean of the gradients which it is subtracted from.
+        The backward takes a row's mean gradient from the rounded result, where the program takes
+        it in the dtype of the softmax. A mask must still absorb scores as it does in float32.
         """
         own = self.parts.q.dtype
-        return torch.promote_types(own, torch.float32) if self.needs_exact_backward else own
+        if not self.needs_exact_backward:
+            return own
+        in_doubles = self.parts.recipe.in_doubles and self.masking.mask is None
+        return torch.float32 if own.itemsize < 4 else torch.float64 if in_doubles else own
 
     def mask_dtype(self, mask: Indexed) -> torch.dtype:
         return torch.promote_types(mask_dtype(self.parts, mask), self.dtype)

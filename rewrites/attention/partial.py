@@ -49,6 +49,8 @@ class Recipe(NamedTuple):
     """What the program last rounded the sum of a score and its whole bias to."""
     dead_rows: Literal["nan", "zero", "kernel"] = "nan"
     """What a row of -inf gives. With "kernel", the program called the fused kernel itself."""
+    in_doubles: bool = False
+    """The softmax is taken in float64."""
     dropout: float = 0.0
     draw: object = None
     """The identity of the dropout."""

@@ -297,6 +297,7 @@ def softmax_of_scores(softmax: Term, scores: Term) -> Term:
     )
     dead_rows = "zero" if softmax.op.name == "safe_softmax" else "nan"
     parts = parts.but(q=q, k=k, coupled=[*among(k.axes, keys), *parts.coupled], dead_rows=dead_rows)
+    parts = parts.but(in_doubles=softmax.dtype == torch.float64)
     return parts.as_term(Weights, result, softmax.dtype).term
 
 

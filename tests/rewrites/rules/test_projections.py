@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+import eqsat_fx
 from tests.oracle import differences
 from tests.rebuilt import FUSED, Optimized, Rebuilt
 from tests.rewrites.attention.attention_cases import ALLOWED, F32, excess, leaf
@@ -54,7 +55,8 @@ def test_one_compile_serves_a_cache_that_grows():
         torch._dynamo.mark_dynamic(rope, 0)
         with torch.no_grad():
             torch.testing.assert_close(compiled(q, latent, rope, up), fn(q, latent, rope, up))
-    assert rebuilt.compiles == 1 and rebuilt.operators["wide_matmul"] >= 2
+    rules = {rule for rewrite in eqsat_fx.reports()[-1].rewrites for rule in rewrite.rules}
+    assert rebuilt.compiles == 1 and "reassociate" in rules
 
 
 def test_many_queries_keep_the_projection():
