@@ -9,7 +9,7 @@ constexpr int ACROSS = 5;  // vectors or columns of a tile, with 32 registers
 constexpr int ACROSS = 3;
 #endif
 constexpr int DOWN = 4;  // rows of a tile
-constexpr Size TILE = ACROSS * LANES;  // Blocks are cut between tiles, so that no bit hangs on a cut.
+constexpr Size TILE = ACROSS * LANES;  // Blocks are cut between tiles, so no bit hangs on a cut.
 constexpr Size HEIGHT = 16, WIDTH = (255 / TILE + 1) * TILE;  // of a block of the result, at most
 constexpr Size STEPS = 64;  // of a sum, while they are in cache
 
