@@ -11,7 +11,7 @@ from eqsat_fx.kernels.cpu import (  # noqa: F401
     top_places,
     zero_rows,
 )
-from eqsat_fx.kernels.cpu.native import attention, dropout, product  # noqa: F401
+from eqsat_fx.kernels.cpu.native import attention, dropout, product, wide  # noqa: F401
 from eqsat_fx.kernels.triton import ops  # noqa: F401
 from eqsat_fx.warning import KernelWarning
 

@@ -225,7 +225,8 @@ def contract_pieces(product: Term, whole: Term) -> Term:
     products, start = [], 0
     for piece in g.operands:
         part = among(piece.axes, g.coupled)
-        products.append(contract(piece, sliced(w, joined, start, part), [*part, *others]))
+        factors = [piece, sliced(w, joined, start, part)][:: -1 if f.position(whole) else 1]
+        products.append(contract(factors[0], factors[1], [*part, *others]))
         start += extent(part)
     return reduce(add, sorted(products, key=lambda x: _size(x.axes))).arranged(f.result)
 

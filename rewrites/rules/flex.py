@@ -30,6 +30,11 @@ family = Family("attention", phase="kernels", loses=Loss.NONE)
 class FlexCall(KernelCall):
     band: Band
 
+    @property
+    def needs_exact_backward(self) -> bool:
+        """Those repairs are for the CPU's fused kernel."""
+        return False
+
     def mask_dtype(self, mask: Indexed) -> torch.dtype:
         return mask.dtype if mask.dtype == self.parts.q.dtype else torch.float32
 
@@ -114,7 +119,7 @@ def _maskings(parts: Parts, i: Axis, j: Axis) -> Iterator[tuple[Band, Masking]]:
     bias = inside.range(parts.bias)
     moderate = bias.low > -MODERATE and not parts.may_be_lifted
     moderate &= parts.bias.dtype != torch.float64 or bias.high < MODERATE
-    if band.reaches_every_row and inside.range(parts.keep).low == 1 and moderate:
+    if band.reaches_every_row and inside.range(parts.keep).value == 1 and moderate:
         yield band, Masking(None if bias.value == 0 else parts.bias)
         return
     band = band_of(parts.bias, i, j, -math.inf)
