@@ -33,7 +33,7 @@ from eqsat_fx.provenance.blocked import blocked
 from eqsat_fx.provenance.changes import Comparison
 from eqsat_fx.provenance.unfused import unfused
 from eqsat_fx.rebuild.branches import is_branch
-from eqsat_fx.rebuild.builder import rebuild
+from eqsat_fx.rebuild.builder import EmissionError, rebuild
 from eqsat_fx.rebuild.stores import without_idle_stores
 from eqsat_fx.report import Report
 from eqsat_fx.rewrites import setting
@@ -42,7 +42,7 @@ from eqsat_fx.rewrites.target.local import target_for
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.tensors import is_symbolic, tensors_in
 from eqsat_fx.saturate.egraph import EGraph
-from eqsat_fx.saturate.saturation import Saturation
+from eqsat_fx.saturate.saturation import RuleError, Saturation
 
 
 class Engine:
@@ -97,6 +97,7 @@ class Engine:
             channels_last=self.channels_last,
             may_wait=job.may_wait,
             may_redraw=job.may_redraw,
+            foreign=frozenset().union(*(rule.foreign for rule in self.egraph.rules)),
             counts=self.counts,
             analyses=self.analyses,
             target=self.target,
@@ -140,7 +141,12 @@ class Engine:
         table = internals.inductor_decompositions() if lowered else None
         symbols, autocast = self.encoded.symbols, self.regions.autocast
         emitter = Emitter(self.graph, symbols, self.fake_mode, autocast, table)
-        self.emitted = rebuild(self.encoded, choice, self.egraph.origins, emitter)
+        try:
+            self.emitted = rebuild(self.encoded, choice, self.egraph.origins, emitter)
+        except EmissionError as failure:
+            if step := self.egraph.steps[failure.term.number]:
+                raise RuleError(step.rule.name, failure.error) from failure.error
+            raise failure.error from None
         for count in self.counts:
             assert self.fake_mode.shape_env is not None
             internals.suggest(self.fake_mode.shape_env, count, hint(count))

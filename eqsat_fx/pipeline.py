@@ -19,6 +19,7 @@ from eqsat_fx.provenance.changes import Comparison
 from eqsat_fx.report import Report
 from eqsat_fx.report.records import Totals
 from eqsat_fx.rewrites.laws.trials import FalseRuleError
+from eqsat_fx.saturate.saturation import RuleError
 from eqsat_fx.warning import OptimizationWarning
 
 MAX_GRAPH_NODES = 200_000
@@ -28,15 +29,28 @@ MAX_WRONG_RULES = 4
 
 
 def run(job: Job, options: Options) -> tuple[fx.Graph, Report]:
-    """Starts over without any rule that fails its check."""
+    """Starts over without any rule that raises, or fails its check."""
     left_out: list[str] = []
-    while isinstance(result := _once(job, options), Fault):
-        rule = result.rule
-        if (options.strict and result.is_certain) or not rule or len(left_out) == MAX_WRONG_RULES:
-            with internals.real_tensors():
-                raise FalseRuleError(result.message, result.operands)
-        message = f"eqsat goes on without a rule, as {result.message}"
-        warnings.warn(message, OptimizationWarning, stacklevel=3)
+    while True:
+        is_last = len(left_out) == MAX_WRONG_RULES
+        try:
+            result = _once(job, options)
+        except RuleError as error:
+            if options.strict or is_last:
+                cause = error.__cause__ or error
+                cause.add_note(f"It came from the rule {error.rule}.")
+                raise cause from None
+            rule, reason = error.rule, str(error)
+        else:
+            if not isinstance(result, Fault):
+                break
+            if (options.strict and result.is_certain) or not result.rule or is_last:
+                with internals.real_tensors():
+                    raise FalseRuleError(result.message, result.operands)
+            rule, reason = result.rule, result.message
+        warnings.warn(
+            f"eqsat goes on without a rule, as {reason}", OptimizationWarning, stacklevel=3
+        )
         left_out.append(rule)
         options = replace(options, rules=[x for x in options.selected() if x.name != rule])
     graph, report = result

@@ -8,6 +8,14 @@ class Refusal(Exception):  # noqa: N818
     """A condition failed."""
 
 
+class Miss(Refusal):
+    """A user's pattern differs from the program at `term`, after `progress` places that agree."""
+
+    def __init__(self, reason: str, term: object, progress: int) -> None:
+        super().__init__(reason)
+        self.term, self.progress = term, progress
+
+
 class Unprofitable(Refusal):
     """The law holds here, but extraction would not choose its result."""
 

@@ -47,6 +47,8 @@ class Setting:
     """The host may wait for the device, which a CUDA graph cannot record."""
     may_redraw: bool = True
     """A dropout may draw other numbers than eager's."""
+    foreign: frozenset[object] | None = frozenset()
+    """The unknown operators that get terms, since a rule's pattern holds them. None means all."""
     counts: dict[sympy.Symbol, Count] = field(default_factory=dict, compare=False)
     analyses: dict[type, Any] = field(default_factory=dict, compare=False)
     """Those of the whole program, by their class."""

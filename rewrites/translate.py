@@ -11,6 +11,7 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.modules import modules_of
 from eqsat_fx.rewrites.operators.constants import constant
+from eqsat_fx.rewrites.operators.foreign import foreign, is_named
 from eqsat_fx.rewrites.operators.pointwise import is_pointwise, translate_pointwise
 from eqsat_fx.rewrites.terms.sizes import Size, are_equal, hint, normal, product, shape_of
 from eqsat_fx.rewrites.terms.tensors import is_plain, strides_of, tensors_in
@@ -100,10 +101,11 @@ class _Translation:
         translator = TRANSLATORS.get(target) or (
             translate_pointwise if is_pointwise(target) else None
         )
+        is_known = translator or is_named(target)
         require(
-            translator and (setting.current().rounding or target in MOVES_DATA), "it is not known"
+            is_known, "it is unknown, and is random, a view or a collective, or is in no pattern"
         )
-        assert translator is not None
+        require(setting.current().rounding or target in MOVES_DATA, "it computes")
         require(not call.kwargs.get("pin_memory"), "it pins memory")
         # A symbolic float is an operand, for which only an elementwise operator has a place.
         attributes = [*call.kwargs.values(), *(() if is_pointwise(target) else call.args)]
@@ -117,9 +119,16 @@ class _Translation:
         sizes = [n for x in (*results, *tensors_in(call.args)) for n in shape_of(x)]
         require(not any(map(self._is_small_by_chance, sizes)), "a size is below 2 in the example")
         count = len(call.result) if isinstance(call.result, list | tuple) else 1
-        translated = translator(
-            Call(target, tuple(shape), first.dtype, first.device, count), *args, **kwargs
-        )
+        if translator:
+            translated = translator(
+                Call(target, tuple(shape), first.dtype, first.device, count), *args, **kwargs
+            )
+        else:
+            require(
+                len(results) == count and all(map(is_plain, results)), "it gives no plain tensor"
+            )
+            types = [(tuple(self.argument(x.shape)), x.dtype) for x in results]
+            translated = foreign(target, (args, kwargs), types)
         terms = [translated] if isinstance(translated, Term) else translated
         given = call.result if isinstance(call.result, list | tuple) else [call.result]
         for value, term in zip(given, terms, strict=False):

@@ -21,6 +21,7 @@ from eqsat_fx.fx.values import value_of
 from eqsat_fx.options import Options
 from eqsat_fx.report import drawing
 from eqsat_fx.report.records import NEGLIGIBLE, Iteration, duration
+from eqsat_fx.rewrites.conditions import Miss
 from eqsat_fx.rewrites.terms.tensors import spelled_type, type_name
 from eqsat_fx.rewrites.terms.term import Term
 
@@ -96,10 +97,21 @@ class Explorer:
         return [self._alternative(term) for term in self._members()[self._term(place).eclass]]
 
     def why_not(self, place: Place) -> dict[str, str]:
-        """For each rule that matched at a node and declined, the condition that failed last."""
-        node = self._engine.egraph.origins[self._term(place).number]
-        refusals = self._engine.saturation.refusals.get(node, {})
-        return {rule: str(refusal) for rule, refusal in refusals.items()}
+        """For each rule that matched at a node and declined, the condition that failed last.
+
+        For a rule of your own that does not match, its nearest miss and the node of it.
+        """
+        egraph = self._engine.egraph
+        node = egraph.origins[self._term(place).number]
+        steps = (x for x in egraph.steps if x and egraph.origins[x.matched[0].number] is node)
+        applied, reasons = {step.rule.name for step in steps}, {}
+        for rule, refusal in self._engine.saturation.refusals.get(node, {}).items():
+            if not isinstance(refusal, Miss):
+                reasons[rule] = str(refusal)
+            elif rule not in applied:
+                assert isinstance(refusal.term, Term)
+                reasons[rule] = f"at {egraph.origins[refusal.term.number].name}, {refusal}"
+        return reasons
 
     def extract(self) -> float:
         """Chooses the cheapest program in the e-graph as it stands, and gives its seconds."""

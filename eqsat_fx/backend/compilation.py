@@ -136,6 +136,10 @@ class Compilation:
         deadline = time.monotonic() + self.options.time_limit
         graph, report = attempt(job, self.options)
         REPORTS.append(report)
+        if report.checks and (left_out := report.checks.left_out):  # one warning for one compile
+            self.options = replace(
+                self.options, rules=[x for x in self.options.selected() if x.name not in left_out]
+            )
         if graph is not None and report.rewrites:
             module.graph = graph
         self.failed = report.failed

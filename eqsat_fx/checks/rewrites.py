@@ -43,9 +43,17 @@ def check(engine: Engine, comparison: Comparison, rewrites: Sequence[Rewrite]) -
     groups.sort(key=lambda group: -sum(savings.get(x.node.name, -1e-12) for x in group))
     outcomes: dict[str, Outcome] = {}
     covered: dict[str, Outcome] = {}
+    approximates = any(rule.tolerance for rule in engine.egraph.rules)
     with ThreadPoolExecutor(1) as thread:
         examiner = Examiner(engine, thread)
         for group in groups:
+            if approximates and any(
+                x.tolerance for change in group for x in comparison.rules(change)
+            ):
+                outcomes |= {
+                    change.node.name: Outcome("it is an approximation") for change in group
+                }
+                continue
             pairs = [pair for change in group for pair in change.pairs]
             heads = {change.node for change in group}
             own = {new for _, new in pairs if anchors.get(new) in heads and new not in copies}

@@ -80,8 +80,14 @@ class Comparison:
             saving -= sum(costs[x] / sharing[x] for x in change.new)
             names = (tuple(x.name for x in nodes) for nodes in (removed, added))
             node = change.node
-            rules = tuple(dict.fromkeys(rule.name for rule in self.rules(change))) or (SHARED,)
-            found.append(Rewrite(node.name, rules, saving, next(names), next(names), *_place(node)))
+            causes = self.rules(change)
+            rules = tuple(dict.fromkeys(rule.name for rule in causes)) or (SHARED,)
+            tolerance = max((rule.tolerance for rule in causes), default=0)
+            found.append(
+                Rewrite(
+                    node.name, rules, saving, next(names), next(names), *_place(node), tolerance
+                )
+            )
         return found
 
     def totals(self, *, freezing: bool) -> tuple[Totals, Totals]:

@@ -27,6 +27,14 @@ from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.walk import reached
 
 
+class EmissionError(RuntimeError):
+    """A new term could not be run. The cause says why."""
+
+    def __init__(self, term: Term, error: Exception) -> None:
+        super().__init__(f"{type(error).__name__}: {error}")
+        self.term, self.error = term, error
+
+
 def rebuild(
     encoded: Encoded, choice: Choice, origins: Sequence[fx.Node], emitter: Emitter
 ) -> dict[Term, Emitted]:
@@ -75,8 +83,11 @@ class _Builder:
         elif isinstance(term.op, Drawn):
             self.values[term.eclass] = Emitted(None, None)
         elif not (isinstance(term.op, Slice) and self._split(term.having(Slice))):
-            self.values[term.eclass] = result = self._run(term)
-            _check(term, result.value)
+            try:
+                self.values[term.eclass] = result = self._run(term)
+                _check(term, result.value)
+            except Exception as error:
+                raise EmissionError(term, error) from error
 
     def _run(self, term: Term) -> Emitted:
         operands = [self.values[x] for x in term.operands]

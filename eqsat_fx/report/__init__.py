@@ -56,6 +56,8 @@ class Report(Findings):
         ]
         for group in groups[:MAX_LINES]:
             saved = f", saves {duration(saving(group))}" if saving(group) >= NEGLIGIBLE else ""
+            if tolerance := max(x.tolerance for x in group):
+                saved += f", approximate to {tolerance:g}"
             lines.append(f"  {len(group)} x {group[0].rule}{saved}{_at(shared_source(group))}")
         if rest := sum(map(len, groups[MAX_LINES:])):
             lines.append(f"  and {rest} more")

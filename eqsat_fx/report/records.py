@@ -46,6 +46,8 @@ class Rewrite:
     """The user's line, as `file:line: code`, where the graph records it."""
     module: str
     """Such as `encoder.layer.3.attention`, where the graph records it."""
+    tolerance: float = 0
+    """The greatest of those of its rules. Only a user's deliberate approximation has one."""
 
     @property
     def rule(self) -> str:
@@ -95,7 +97,7 @@ class Checks:
     steps: int = 0
     """The work that it took."""
     left_out: tuple[str, ...] = ()
-    """Rules that gave a wrong result. The graph was optimized again without them."""
+    """Rules that raised, or gave a wrong result. The graph was optimized again without them."""
 
     def __str__(self) -> str:
         total = self.checked + sum(self.unchecked.values())

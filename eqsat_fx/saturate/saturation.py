@@ -1,5 +1,6 @@
 """Runs the rules until none has anything to add, or a budget is spent."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -8,7 +9,7 @@ from itertools import cycle
 from torch import fx
 
 from eqsat_fx.report.records import Iteration
-from eqsat_fx.rewrites.conditions import Refusal
+from eqsat_fx.rewrites.conditions import Miss, Refusal
 from eqsat_fx.rewrites.laws.accuracy import Accuracy
 from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.operators.slices import Concat
@@ -19,6 +20,18 @@ from eqsat_fx.saturate.egraph import EGraph, Step
 
 MATCHES_PER_NODE = 16
 """So many remembered matches take about the memory of one e-node."""
+
+
+class RuleError(RuntimeError):
+    """A rule, or a term that it made, raised."""
+
+    def __init__(self, rule: str, error: Exception) -> None:
+        super().__init__(f"the rule {rule} raised {type(error).__name__}: {error}")
+        self.rule = rule
+
+
+def _progress(refusal: Refusal) -> float:
+    return refusal.progress if isinstance(refusal, Miss) else math.inf
 
 
 class Saturation:
@@ -40,7 +53,8 @@ class Saturation:
         self.iterations: list[Iteration] = []
         self.applied: Counter[str] = Counter()
         self.refusals: dict[fx.Node, dict[str, Refusal]] = defaultdict(dict)
-        """For each node of the program, the last reason that each rule gave for declining it."""
+        """For each node of the program, the last reason that each rule gave for declining it, or
+        its nearest miss."""
         self.stopped_by: str | None = None
         self._accuracy = Accuracy()
         self._seen: set[tuple[Rule, tuple[Term, ...]]] = set()
@@ -93,6 +107,12 @@ class Saturation:
     def _apply(self, step: Step, arguments: Sequence[object]) -> bool:
         if self._out_of_budget():
             return False
+        try:
+            return self._applied(step, arguments)
+        except Exception as error:
+            raise RuleError(step.rule.name, error) from error
+
+    def _applied(self, step: Step, arguments: Sequence[object]) -> bool:
         egraph, rule, root = self.egraph, step.rule, step.matched[0]
         try:
             result = rule.apply(*arguments)
@@ -103,7 +123,9 @@ class Saturation:
             equalities = [(root, result)] if isinstance(result, Term) else list(result)
             equalities = self._accuracy.admitted(rule, step.matched, equalities)
         except Refusal as refusal:
-            self.refusals[egraph.origins[root.number]][rule.name] = refusal.with_traceback(None)
+            known = self.refusals[egraph.origins[root.number]]
+            if _progress(refusal) >= _progress(known.get(rule.name, refusal)):
+                known[rule.name] = refusal.with_traceback(None)
             return False
         before, changed = len(egraph.terms), False
         built: dict[Term, Term] = {}

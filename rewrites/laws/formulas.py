@@ -1,6 +1,6 @@
 """Prints a traced function as one expression."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -11,7 +11,9 @@ _PREFIX = {"neg": "-", "bitwise_not": "~"}
 _LONGEST = 200
 
 
-def formula(trace: Trace, names: Sequence[str] = ()) -> str:
+def formula(
+    trace: Trace, names: Sequence[str] = (), numbers: Mapping[float, str] | None = None
+) -> str:
     """The arguments are called `names`, or a, b and so on. Flags and dtypes are left out."""
     texts = {id(x): chr(ord("a") + i) for i, x in enumerate(trace.inputs)}
     texts.update(zip(map(id, trace.inputs), names))
@@ -21,7 +23,11 @@ def formula(trace: Trace, names: Sequence[str] = ()) -> str:
         if isinstance(value, list | tuple):
             items = ", ".join(map(spelled, value))
             return items if len(value) == 1 else f"[{items}]"
-        text = texts.get(id(value), "?") if isinstance(value, Tensor) else str(value)
+        if not isinstance(value, Tensor):
+            return next(
+                (name for n, name in (numbers or {}).items() if repr(n) == repr(value)), str(value)
+            )
+        text = texts.get(id(value), "?")
         return f"({text})" if bound and id(value) in infix else text
 
     def called(call: Recorded) -> str:

@@ -1,6 +1,7 @@
 """A PyTorch function as terms: translated like a node of a program, or else one opaque call."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
@@ -16,6 +17,7 @@ from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
 from eqsat_fx.rewrites.terms.translators import Shaped
 from eqsat_fx.rewrites.tracing import TRACING_ERRORS, Decompositions, Recorder, Trace, written
 from eqsat_fx.rewrites.translate import translate
+from eqsat_fx.walk import reached
 
 T = TypeVar("T")
 Function = Callable[..., torch.Tensor]
@@ -46,6 +48,18 @@ class UserCall(Operator):
 
     def work(self, term: Term) -> Work:
         return self.cost + self.cost if term.requires_grad else self.cost
+
+
+@dataclass(frozen=True)
+class InFloat32:
+    """A function on arguments in half precision, which rounds only its result."""
+
+    function: Function
+    half: torch.dtype
+
+    def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
+        wide = (x.float() if x.dtype == self.half else x for x in tensors)
+        return self.function(*wide).to(self.half)
 
 
 def once(what: Hashable, arguments: Sequence[Shaped], compute: Callable[[], T]) -> T:
@@ -95,10 +109,11 @@ def replacement(function: Function, arguments: Sequence[Shaped], name: str, free
     """The terms of `function`. One `UserCall` if it is `free` or calls an unknown operator."""
     trace = traced(function, arguments)
     if not free:
-        try:
-            return translated(trace, arguments)
-        except Refusal:
-            pass
+        with suppress(Refusal):
+            found = translated(trace, arguments)
+            made = reached([found.term], lambda term: term.operands * (term.number < 0))
+            if not any(term.op.is_opaque and term.number < 0 for term in made):
+                return found
     require(not any(map(written, trace.calls)), "it writes to a tensor in place")
     literals = [call for call in trace.calls if "lift_fresh" in call.target.name()]
     require(not literals, "it makes a tensor of a literal; use the Python number")
@@ -111,6 +126,11 @@ def replacement(function: Function, arguments: Sequence[Shaped], name: str, free
     shapes, shape = tuple(x.shape for x in arguments), shape_of(trace.result)
     op = UserCall(function, name, shapes, product(shape), trace.result.dtype, cost)
     return Shaped(Term(op, [x.term for x in arguments]), shape)
+
+
+def is_one_kernel(function: Function, arguments: Sequence[Shaped]) -> bool:
+    """Such a call computes half precision in float32, and rounds only its result."""
+    return sum(not call.target.is_view for call in traced(function, arguments).calls) == 1
 
 
 def _bytes(value: object) -> int:

@@ -68,6 +68,10 @@ class Rule:
     """How it can lose accuracy. The engine then widens its result, or refuses it."""
     is_harmless: Callable[..., bool] | None = None
     """Takes the matched terms, and is true where those losses cannot occur."""
+    foreign: frozenset[object] = frozenset()
+    """The operators in its pattern that the optimizer does not look inside."""
+    tolerance: float = 0
+    """For a deliberate approximation: how far its sides may differ."""
 
 
 class Match:

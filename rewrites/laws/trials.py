@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from eqsat_fx.rewrites.laws.functions import Function
+from eqsat_fx.rewrites.laws.numbers import Given
 from eqsat_fx.rewrites.terms.axes import Axes, leaves
 from eqsat_fx.rewrites.terms.tensors import type_name
 from eqsat_fx.rewrites.tracing import TRACING_ERRORS
@@ -38,16 +38,21 @@ class FalseRuleError(ValueError):
 
 class Trials:
     def __init__(
-        self, name: str, before: Function, after: Function, when: Callable[..., object] | None
+        self, name: str, before: Given, after: Given, when: Given | None, tolerance: float
     ) -> None:
         self.name, self.before, self.after, self.when = name, before, after, when
+        self.tolerance = tolerance
         self.generator = torch.Generator().manual_seed(0)
 
     def run(self, examples: Sequence[torch.Tensor], dims: Sequence[Axes]) -> Gradients:
         """Raises unless the values agree, on the examples' sizes and on others along `dims`."""
         tested = []
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-            for shapes in [[list(x.shape) for x in examples], *_resized(dims)]:
+            own, numbers = [list(x.shape) for x in examples], self.before.numbers
+            cases = [(shapes, numbers) for shapes in (own, *_resized(dims))]
+            for shapes, values in (*cases, *((own, others) for others in _varied(numbers))):
+                self.before, self.after = self.before.at(values), self.after.at(values)
+                self.when = self.when and self.when.at(values)
                 for draw in _DRAWS:
                     inputs = [self._sample(x, shape, draw) for x, shape in zip(examples, shapes)]
                     if not self.when or self.when(*inputs):
@@ -85,7 +90,7 @@ class Trials:
         if type_name(found) != type_name(expected) or found.device != expected.device:
             kinds = type_name(expected), type_name(found) or type(found).__name__
             raise self._false("the pattern gives {} and the replacement {}".format(*kinds), inputs)
-        if wrong := mismatches(expected, found).nonzero().tolist():
+        if wrong := self._mismatches(expected, found).nonzero().tolist():
             values = (x[tuple(wrong[0])].item() for x in (expected, found))
             sides = "the pattern gives {:.6g} and the replacement {:.6g}".format(*values)
             raise self._false(f"at {wrong[0]}, {sides}", inputs)
@@ -100,21 +105,35 @@ class Trials:
             return "equal" if expected.requires_grad == found.requires_grad else "different"
         floats = [x for x in inputs if x.requires_grad]
         seed = torch.randn(expected.shape, generator=self.generator).to(expected)
-        wanted = torch.autograd.grad(expected, floats, seed, materialize_grads=True)
         try:
+            wanted = torch.autograd.grad(expected, floats, seed, materialize_grads=True)
             got = torch.autograd.grad(found, floats, seed, materialize_grads=True)
         except RuntimeError:
             return "missing"
-        agree = not any(mismatches(a, b).any() for a, b in zip(wanted, got, strict=True))
+        agree = not any(self._mismatches(a, b).any() for a, b in zip(wanted, got, strict=True))
         return "equal" if agree else "different"
+
+    def _mismatches(self, expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+        wrong = mismatches(expected, found)
+        if self.tolerance and expected.is_floating_point():
+            wrong &= ~torch.isclose(found, expected, rtol=self.tolerance, atol=self.tolerance)
+        return wrong
 
     def _false(self, what: str, inputs: list[torch.Tensor]) -> FalseRuleError:
         shown = "\n".join(f"  {type_name(x)} {_listed(x)}" for x in inputs)
+        shown += "".join(f"\n  {n}" for n in self.before.numbers)
         return FalseRuleError(
             f"rule {self.name} is false: {what}, for the inputs\n{shown}\n"
-            "If it holds for some sizes or dtypes only, say which with when=.",
+            "If it holds for some sizes or dtypes only, say which with when=. If it is an "
+            "approximation, give tolerance=.",
             inputs,
         )
+
+
+def _varied(numbers: Sequence[float]) -> Iterator[tuple[float, ...]]:
+    for i, n in enumerate(numbers):
+        for other in (n + 1, 2 * n + 3, -n, *[n / 7, 0.37] * isinstance(n, float)):
+            yield (*numbers[:i], other, *numbers[i + 1 :])
 
 
 def _resized(dims: Sequence[Axes]) -> Iterator[list[list[int]]]:

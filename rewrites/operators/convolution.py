@@ -66,6 +66,9 @@ class Convolve(Spatial):
     def sliding(self, windows: Sequence[Window], image: Shape, pixels: Shape) -> Self:
         return replace(self, frames=tuple(windows), image=image, pixels=pixels)
 
+    def split(self, f: Opened) -> None:
+        Convolution.of(f)
+
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         x, w = operands
         require(not among(x.axes, w.axes), "each image has filters of its own")

@@ -7,7 +7,7 @@ import torch
 
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.terms import layout
-from eqsat_fx.rewrites.terms.axes import Axis, among, extent, without
+from eqsat_fx.rewrites.terms.axes import Axis, among, extent, leaves, without
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, Labelled
 from eqsat_fx.rewrites.terms.sizes import Size, hint
 from eqsat_fx.rewrites.terms.term import Matmul, Term, Work
@@ -23,7 +23,7 @@ class _Factorised(Labelled):
     side: Size
 
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
-        raise Refusal("a singular matrix among those left out would no longer raise")
+        raise Refusal("it stays as its rule made it")
 
     def work(self, term: Term) -> Work:
         n = hint(self.side)
@@ -39,6 +39,12 @@ class Inverse(_Factorised):
     """It runs only as the program wrote it."""
 
     runnable: ClassVar[bool] = False
+    is_opaque: ClassVar[bool] = True
+
+    def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
+        (x,) = operands
+        require(x.axes == leaves(result), "a singular matrix that is left out would not raise")
+        return self.built([x], result, coupled)
 
 
 @dataclass(frozen=True)

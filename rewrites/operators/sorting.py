@@ -42,6 +42,11 @@ class Sorted(_Ranked):
     """One result of a sort. It runs only as the program wrote it."""
 
     runnable: ClassVar[bool] = False
+    is_opaque: ClassVar[bool] = True
+
+    def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
+        x = operands[0].broadcast(coupled)
+        return self.built([x], x.axes, coupled)
 
     def work(self, term: Term) -> Work:
         depth = math.log2(max(hint(extent(self.signature.open()[2])), 2))

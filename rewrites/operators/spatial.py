@@ -58,6 +58,9 @@ class Spatial(Labelled):
         """The same operator with other windows."""
         raise Refusal("it has no window")
 
+    def split(self, f: Opened) -> None:
+        self.dimensions(f)
+
     def dimensions(self, f: Opened) -> tuple[list[Axis], list[Axis]]:
         """An axis for each dimension of the image, and one for each of the pixels."""
         image, pixels = fresh(self.image), fresh(self.pixels)

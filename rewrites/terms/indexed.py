@@ -141,6 +141,9 @@ class Structured(Operator):
         """Builds this operator on `operands`. The value may have fewer axes than `result`."""
         raise NotImplementedError(f"{type(self).__name__} needs apply")
 
+    def split(self, f: Opened) -> None:
+        """Splits the coupled axes of `f` into the dimensions that the operator tells apart."""
+
 
 def opened(term: Term) -> Opened:
     assert isinstance(term.op, Structured), f"{term} has no axes"

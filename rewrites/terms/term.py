@@ -73,6 +73,8 @@ class Operator:
 
     runnable: ClassVar[bool] = True
     """False for a step of recognition, which extraction never picks."""
+    is_opaque: ClassVar[bool] = False
+    """Nor does any rule offer a form that runs, so only the program's own node can."""
     library: ClassVar[bool] = False
     """Runs as a kernel of its own, which Inductor fuses with nothing."""
     is_own: ClassVar[bool] = False

@@ -199,7 +199,7 @@ def test_a_false_rule_is_refused_with_a_counterexample(before, after, says):
         (lambda: eqsat_fx.rule(gated, when=lambda x: x.dim() == 3)(gated), "its own inputs"),
         (lambda: eqsat_fx.rule(gated, when=lambda x: x.min() > 0)(gated), "not their values"),
         (lambda: eqsat_fx.rule(lambda x: (x, x))(gated), "one tensor, not a tuple"),
-        (lambda: eqsat_fx.rule(lambda x: x.cummax(0).values)(gated), "inside aten.cummax"),
+        (lambda: eqsat_fx.rule(lambda x: x + torch.rand_like(x))(gated), "aten.rand_like.*random"),
         (lambda: eqsat_fx.rule(lambda x: x.t().t())(gated), "nothing but a view"),
         (lambda: eqsat_fx.rule(lambda x, y: x.sin())(lambda x, y: x.sin()), "all of its arguments"),
     ],
