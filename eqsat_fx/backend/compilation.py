@@ -84,18 +84,13 @@ class Compilation:
         from eqsat_fx import internals
 
         # The bodies of higher-order operators come here too, but not their grad mode.
-        if graph.owning_module is self.module and (self.training or self._hides_laws(graph)):
+        switches = not self.grad_enabled and any(
+            x.target is internals.SET_GRAD for x in graph.nodes
+        )
+        is_wanted = self.training or (_decomposed(graph) and not switches)
+        if is_wanted and graph.owning_module is self.module:
             with internals.autocast_as(self.autocast):
                 self._optimize(self.module, "forward")
-
-    def _hides_laws(self, graph: fx.Graph) -> bool:
-        """True if the graph calls an operator that the joint stage would only see in pieces."""
-        from eqsat_fx import internals
-
-        targets = [node.target for node in graph.nodes if node.op.startswith("call")]
-        names = (getattr(target, "__name__", str(target)) for target in targets)
-        switches = not self.grad_enabled and internals.SET_GRAD in targets
-        return not switches and any(map(_DECOMPOSED.fullmatch, names))
 
     def joint_stage(self, graph: fx.Graph) -> None:
 
@@ -135,7 +130,11 @@ class Compilation:
         job = replace(job, is_preliminary=stage == "forward" and not self.training)
         deadline = time.monotonic() + self.options.time_limit
         graph, report = attempt(job, self.options)
-        REPORTS.append(report)
+        removed = (name for rewrite in report.rewrites for name in rewrite.removed)
+        if job.is_preliminary and _decomposed(module.graph).isdisjoint(removed):
+            graph = None  # the joint stage knows more, and will find the rest
+        if graph is not None or report.failed or not job.is_preliminary:
+            REPORTS.append(report)
         if report.checks and (left_out := report.checks.left_out):  # one warning for one compile
             self.options = replace(
                 self.options, rules=[x for x in self.options.selected() if x.name not in left_out]
@@ -145,6 +144,14 @@ class Compilation:
         self.failed = report.failed
         # Saturation, the timing of kernels and the solver all stop short only past the limit.
         self.timed_out |= time.monotonic() >= deadline
+
+
+def _decomposed(graph: fx.Graph) -> set[str]:
+    """The nodes whose operators the joint stage would see only in pieces."""
+    calls = (x for x in graph.nodes if x.op.startswith("call"))
+    return {
+        x.name for x in calls if _DECOMPOSED.fullmatch(getattr(x.target, "__name__", str(x.target)))
+    }
 
 
 def _frozen(graph: fx.Graph) -> dict[str, object]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from eqsat_fx.rewrites.conditions import Refusal, where
-from eqsat_fx.rewrites.operators.resampling import Pad, padded
+from eqsat_fx.rewrites.operators.resampling import Average, Pad, padded
 from eqsat_fx.rewrites.operators.slices import Slice, columns, sliced
 from eqsat_fx.rewrites.operators.spatial import Spatial
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, around, extent, leaves, sizes_of
@@ -64,7 +64,8 @@ def through_window(selection: Term, producer: Term) -> Term:
     )
     x.term.marks += (FIELD,) * (x.term.number < 0)
     is_plain = window.stride == 1 or type(read.size) is int
-    if not isinstance(op, Pad) and not (is_plain and window.count(read.size) == count):
+    is_short = isinstance(op, Average) and not at_most(window.size, read.size)  # for avg_pool3d
+    if not isinstance(op, Pad) and (is_short or not is_plain or window.count(read.size) != count):
         where(op.pads_with_zeros and is_plain, "the field is padded on one side")
         longer = Axis(normal(read.size + before + after))
         x, read, window = padded(x, [read], [before], [longer]), longer, window._replace(padding=0)

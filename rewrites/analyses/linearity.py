@@ -11,12 +11,13 @@ from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.convolution import Convolve
 from eqsat_fx.rewrites.operators.pointwise import arguments, div, pointwise_in
 from eqsat_fx.rewrites.operators.resampling import Resample
-from eqsat_fx.rewrites.terms.axes import extent, leaves
+from eqsat_fx.rewrites.terms.axes import Axes, extent, leaves
 from eqsat_fx.rewrites.terms.indexed import Indexed, Opened, source
+from eqsat_fx.rewrites.terms.sizes import at_most, product
 from eqsat_fx.rewrites.terms.term import Term
 
 ARITHMETIC = ("add", "sub", "mul", "div")
-_FEW = 4
+_FEW, _COPIES = 4, 64
 
 
 def uniform(f: Opened) -> list[Indexed | Any]:
@@ -54,8 +55,28 @@ def finished(reduction: Term, summed: Indexed, f: Opened) -> Term:
     ).arranged(f.result)
 
 
-def averages_few(term: Term) -> bool:
-    """An average of n results has 1 / sqrt(n) of their rounding error. Taken first, it forgoes
-    that, which for so few is within the contract."""
-    is_few = isinstance(term.op, Resample) and term.op.averaged <= _FEW
-    return is_few and term.dtype.itemsize >= 4
+def may_go_first(term: Term, root: Term) -> bool:
+    """True for a map that can move before a product and stay in float32, in computing `root`.
+
+    An average of n results has 1 / sqrt(n) of their rounding error. Taken first, it forgoes that,
+    which for so few is within the contract. Its backward adds gradients one by one.
+    """
+    op = term.op
+    if not (isinstance(op, Resample) and op.averaged <= _FEW and term.dtype.itemsize >= 4):
+        return False
+    return not root.requires_grad or at_most(product(op.pixels), _COPIES * product(op.image))
+
+
+def may_go_anywhere(term: Term, root: Term) -> bool:
+    """The same, for any other place among linear maps."""
+    return may_go_first(term, root) and term.having(Resample).op.keeps_detail
+
+
+def scaled_or_summed(f: Opened, along: Axes) -> tuple[list[Indexed | Any], list[bool]]:
+    """The arguments of a sum or a scaling, and which of them vary along these axes."""
+    values = uniform(f)
+    varying = [isinstance(x, Indexed) and x.varies_along(along) for x in values]
+    if f.op.name in ("mul", "div"):
+        is_scaled = varying == [True, False] or (varying == [False, True] and f.op.name == "mul")
+        where(is_scaled, "both factors vary")
+    return values, varying

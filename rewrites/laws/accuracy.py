@@ -179,9 +179,8 @@ def _is_in_range(term: Term, known: dict[Term, torch.Tensor]) -> bool:
         return False
     if max(least, greatest) >= limits.tiny / limits.eps:
         return True
-    return not all(
-        _value(x, known).any() for x in term.operands
-    )  # zero by rights, not by underflow
+    # It may be zero by rights, and not by underflow.
+    return not all(_value(x, known).any() for x in term.operands)
 
 
 def _value(term: Term, known: dict[Term, torch.Tensor], depth: int = 32) -> torch.Tensor:

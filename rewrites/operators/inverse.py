@@ -55,10 +55,12 @@ class Solve(_Factorised):
         (of_a, of_b), result, coupled = self.signature.open()
         equations, unknowns = among(coupled, of_b), without(coupled, of_b)
         batch, columns = without(of_a, coupled), without(of_b, of_a)
-        a = layout.grouped(a, of_a, [batch, equations, unknowns])
+        # The matrix is never transposed, so that it gets the pivots that its inverse would.
+        is_left = among(of_a, coupled) == [*equations, *unknowns]
+        a = layout.reshaped(a, (extent(batch), self.side, self.side))
         b = layout.grouped(b, of_b, [batch, equations, columns], expand=True)
-        order = [*batch, *unknowns, *columns]
-        return layout.grouped(torch.linalg.solve(a, b), order, [[axis] for axis in result])
+        x = torch.linalg.solve(a, b) if is_left else torch.linalg.solve(a, b.mT, left=False).mT
+        return layout.grouped(x, [*batch, *unknowns, *columns], [[axis] for axis in result])
 
 
 def solve(a: Indexed, b: Indexed, equations: Axis, unknowns: Axis) -> Indexed:

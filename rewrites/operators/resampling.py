@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from fractions import Fraction
+from functools import partial, reduce
 from typing import Any, Self
 
 import torch
@@ -25,7 +26,7 @@ from eqsat_fx.rewrites.terms.axes import (
     without,
 )
 from eqsat_fx.rewrites.terms.indexed import UNSIGNED, Indexed, source
-from eqsat_fx.rewrites.terms.sizes import Shape, Size, hint, product, runtime
+from eqsat_fx.rewrites.terms.sizes import Shape, Size, at_most, hint, product, runtime
 from eqsat_fx.rewrites.terms.term import Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates, unchanged, viewed
 
@@ -100,6 +101,11 @@ class Resample(Planewise):
         """The most elements that count for much in one pixel."""
         return math.inf
 
+    @property
+    def keeps_detail(self) -> bool:
+        """No large part of an image can cancel in it."""
+        return self.averaged == 1
+
 
 @dataclass(frozen=True)
 class Interpolate(Resample):
@@ -119,6 +125,10 @@ class Interpolate(Resample):
         reach = 1 if "nearest" in self._mode else 4 if "cubic" in self._mode else 2
         shrinking = hint(product(self.image)) / hint(product(self.pixels))
         return _INDEXED_READ * reach ** len(self.image) * max(shrinking * self._smooths, 1)
+
+    @property
+    def keeps_detail(self) -> bool:
+        return super().keeps_detail or all(map(at_most, self.image, self.pixels))
 
     @property
     def _smooths(self) -> bool:
@@ -303,6 +313,17 @@ def _shapes(call: Call, x: Shaped, rank: int) -> tuple[Any, Shape, Shape]:
     return UNSIGNED, x.shape[-rank:], call.shape[-rank:]
 
 
+def _picks_surely(centre: Fraction, side: Size, pixels: Size, scale: float | None) -> bool:
+    """False if a pixel lies on the line between two sources, where rounding decides."""
+    if type(side) is not int or type(pixels) is not int:
+        return False
+    step = 1 / Fraction(scale) if scale else Fraction(side, pixels)
+    if step.denominator in (1, 2, 4, 8, 16, 32) and side < 1 << 16:  # nothing is rounded
+        return True
+    places = (float(step) * (i + float(centre)) for i in range(not centre, pixels))
+    return all(abs(place - round(place)) > 1e-6 * place for place in places)
+
+
 @translates(
     *(getattr(aten, f"_upsample_nearest_exact{rank}d").default for rank in (1, 2, 3)),
     *(aten.upsample_linear1d.default, aten.upsample_bilinear2d.default),
@@ -313,6 +334,10 @@ def _interpolate(call: Call, x: Shaped, size: Sequence[Size], *settings: Any) ->
     scales = settings[-len(size) :]
     if x.shape == call.shape and all(scale in (None, 1) for scale in scales):
         return unchanged(x)
+    if "nearest" in (mode := call.target.name()):
+        centre = Fraction("exact" in mode, 2)
+        is_sure = all(map(partial(_picks_surely, centre), x.shape[2:], size, scales))
+        require(is_sure, "which pixel it picks hangs on the dtype and the layout")
     return _on_last(call, x, Interpolate(*_shapes(call, x, len(size)), call.target, settings))
 
 

@@ -16,6 +16,7 @@ from eqsat_fx.rewrites.analyses.linearity import (
     finished,
     is_linear_in_a_product,
     require_room,
+    scaled_or_summed,
     uniform,
 )
 from eqsat_fx.rewrites.attention.partial import Partial
@@ -314,16 +315,10 @@ def sum_of_linear(reduction: Term, term: Term[Pointwise]) -> Term:
     where(reduction.dtype.is_floating_point, "it may overflow")
     require_room(reduction, True)
     f = opened(reduction)
-    values = uniform(f.operands[0].open(term))
-    summed = [isinstance(x, Indexed) and x.varies_along(f.coupled) for x in values]
+    values, summed = scaled_or_summed(f.operands[0].open(term), f.coupled)
     if term.op.name in ("add", "sub"):
         where(all(isinstance(x, Indexed) and x.dtype for x in values), "an addend is a number")
         summed = [True, True]
-    else:
-        where(
-            summed == [True, False] or (summed == [False, True] and term.op.name == "mul"),
-            "both factors vary",
-        )
     values = [total(x, f.coupled) if along else x for x, along in zip(values, summed, strict=True)]
     return finished(reduction, pointwise(term.op.target, *values, result=term.dtype), f)
 

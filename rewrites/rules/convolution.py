@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from eqsat_fx.rewrites.analyses.branches import branches_of, merged
 from eqsat_fx.rewrites.analyses.demand import PARTIAL_SUM, is_needed
-from eqsat_fx.rewrites.analyses.linearity import averages_few, finished, require_room
+from eqsat_fx.rewrites.analyses.linearity import finished, may_go_first, require_room
 from eqsat_fx.rewrites.conditions import bounded, where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
@@ -39,6 +39,7 @@ from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.term import Term
 
 family = Family("convolution", phase="algebra")
+_MOST_SUMS = 16
 IMAGES, FILTERS = (2, 3, 8, 10), (5, 3, 3, 3)
 
 
@@ -119,7 +120,7 @@ def pad_in_convolution(convolution: Term, pad: Term[Pad]) -> Term:
     law="avg_pool(conv(x, w), k, stride) = conv(avg_pool(x, k, 1), w, stride)",
     example=Example(lambda x, w: F.avg_pool2d(F.conv2d(x, w, padding=1), 2), IMAGES, FILTERS),
     loses=Loss.CANCELLATION,
-    is_harmless=lambda pool: averages_few(pool),
+    is_harmless=lambda pool: may_go_first(pool, pool),
 )
 def pool_before_convolving(pool: Term[Average], convolution: Term) -> Term:
     worth(not is_needed(convolution), "the convolution is needed anyway")
@@ -174,6 +175,7 @@ def sum_of_convolution(reduction: Term, convolution: Term) -> Term:
         i for i, axis in enumerate(c.pixels) if axis.size != 1 and not without([axis], f.coupled)
     ]
     where(summed, "no side is summed whole")
+    worth(sum(c.windows[i].size for i in summed) <= _MOST_SUMS, "each tap would need a loop")
     rest = without(f.coupled, [c.pixels[i] for i in summed])
     ranges, read = [_met(c, i) for i in summed], [c.sides[i] for i in summed]
     sides, windows, pixels = list(c.sides), list(c.windows), list(c.pixels)

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from eqsat_fx.rewrites.analyses.demand import is_needed
 from eqsat_fx.rewrites.analyses.linearity import (
     ARITHMETIC,
-    averages_few,
     is_linear_in_a_product,
+    may_go_anywhere,
+    may_go_first,
     require_room,
+    scaled_or_summed,
     uniform,
 )
 from eqsat_fx.rewrites.conditions import bounded, where, worth
@@ -28,8 +30,13 @@ from eqsat_fx.rewrites.terms.term import Term
 
 family = Family("linear", phase="algebra", loses=Loss.CANCELLATION)
 _MAPS = "Resample", "cumsum", "Contract"
-_LONGEST = 64
+_LONGEST = 16
 """The elements of a window that two pools may become."""
+
+
+def _stays_accurate(outer: Term, inner: Term) -> bool:
+    is_early = inner.op.library and may_go_first(outer, outer)
+    return is_early or may_go_anywhere(inner, outer) or may_go_anywhere(outer, outer)
 
 
 def _flops(*terms: Term) -> float:
@@ -40,7 +47,7 @@ def _flops(*terms: Term) -> float:
     match(outer=named(*_MAPS, "sum", "mean").using(inner=named(*_MAPS, "Convolve"))),
     law="f(g(x)) = g(f(x)), for linear maps along different axes",
     example=Example(lambda x, w: F.avg_pool2d(F.conv2d(x, w), 2), (2, 3, 6, 8), (5, 3, 1, 1)),
-    is_harmless=lambda outer, inner: averages_few(outer) or averages_few(inner),
+    is_harmless=_stays_accurate,
 )
 def commute_maps(outer: Term, inner: Term) -> Term:
     is_algebra = isinstance(outer.op, Contract) or outer.op.reduces
@@ -69,18 +76,14 @@ def commute_maps(outer: Term, inner: Term) -> Term:
     example=Example(
         lambda x, w, b: F.avg_pool2d(F.conv2d(x, w, b), 2), (2, 3, 6, 8), (5, 3, 1, 1), (5,)
     ),
-    is_harmless=lambda resampled: averages_few(resampled),
+    is_harmless=lambda resampled: may_go_first(resampled, resampled),
 )
 def resample_linear(resampled: Term[Resample], term: Term[Pointwise]) -> Term:
     worth(is_linear_in_a_product(term), "no product would get smaller")
     bounded(resampled.op.shrinks, "the result is no smaller")
     f = opened(resampled)
-    values = uniform(f.operands[0].open(term))
-    varying = [isinstance(x, Indexed) and x.varies_along(f.coupled) for x in values]
-    if term.op.name in ("mul", "div"):
-        is_scaled = varying == [True, False] or (varying == [False, True] and term.op.name == "mul")
-        where(is_scaled, "both factors vary")
-    elif not resampled.op.keeps_constants:  # a bias fades towards the border
+    values, varying = scaled_or_summed(f.operands[0].open(term), f.coupled)
+    if term.op.name in ("add", "sub") and not resampled.op.keeps_constants:  # at the border
         where(all(isinstance(x, Indexed) and x.dtype for x in values), "an addend is a number")
         varying = [True, True]
     values = [f.on([x]) if varies else x for x, varies in zip(values, varying, strict=True)]
@@ -93,7 +96,7 @@ def resample_linear(resampled: Term[Resample], term: Term[Pointwise]) -> Term:
     example=Example(
         lambda a, b: F.avg_pool2d(a, 2, 1) - F.avg_pool2d(b, 2, 1), (2, 3, 6, 8), (2, 3, 6, 8)
     ),
-    loses=Loss.ACCUMULATION,
+    is_harmless=lambda addition, left: may_go_anywhere(left, addition),
 )
 def resample_once(addition: Term[Pointwise], left: Term[Resample], right: Term[Resample]) -> Term:
     where(replace(left.op, signature=right.op.signature) == right.op, "the maps differ")
@@ -122,7 +125,7 @@ def compose_averages(outer: Term, inner: Term[Average]) -> Term:
         is_plain = outer.op.windows and outer.op.divisor is None
         where(is_plain and not any(w.padding for w in outer.op.windows), "the second pool pads")
         where([leaves([a]) for a in own] == [leaves([a]) for a in pixels], "the sides differ")
-        pairs = list(zip(outer.op.windows, inner.op.windows, strict=True))
+        pairs = list(zip(outer.op.windows, inner.op.frames, strict=True))
         windows = [Window(a.size * b.size, a.stride * b.size) for a, b in pairs]
         where(math.prod(w.size for w in windows) <= _LONGEST, "a pool adds one element at a time")
         both = outer.op.sliding(windows, inner.op.image, outer.op.pixels)

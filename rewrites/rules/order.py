@@ -94,7 +94,8 @@ def sort_only_the_top(part: Term[Slice], ranked: Term[Sorted]) -> Equalities:
 
     if not (ranked.op.gives_places or ranked.requires_grad):
         yield part, read(best(False))
-    # A tie sends our operator back to the sort, and half precision nearly always has one.
-    if not setting.current().portable and x.term.device.type == "cpu" and x.dtype.itemsize >= 4:
+    # A tie sends a row back to the sort, so the top-k must cost little beside that.
+    is_cheap = x.dtype.itemsize >= 4 and 16 * count <= hint(extent(row))
+    if is_cheap and not setting.current().portable and x.term.device.type == "cpu":
         places = best(True)
         yield part, read(places if ranked.op.gives_places else take_along(x, places, row))

@@ -34,6 +34,7 @@ from eqsat_fx.rewrites.terms.term import Term
 
 aten = torch.ops.aten
 family = Family("structured", phase="algebra", loses=Loss.NONE)
+_DENSE = "the matrix is not known to be one-hot"
 _SHORT_SUM = 1024
 """So many gradients may be added one by one in float32, where a matmul adds them in blocks."""
 
@@ -78,9 +79,6 @@ def _indicator(x: Indexed, term: Term, summed: Axes) -> Indicator:
     return found if number(value) == 1 else found._replace(value=value)
 
 
-_DENSE = "the matrix is not known to be one-hot"
-
-
 @family.rule(
     match(product=Contract.using(matrix=named("cast", "where", "Scatter"))),
     law="one_hot(i) @ w = w[i], and diag(d) @ w = d * w",
@@ -103,7 +101,7 @@ def contract_indicator(product: Term, matrix: Term) -> Term:
         op = op if is_short or w.dtype.itemsize < 4 else replace(op, sums_in=torch.float64)
         inside = conjunction(compare("ge", index, 0), compare("lt", index, count))
         rows = op.apply([w, pointwise(aten.mul.Tensor, index, inside)], among(columns, columns), [])
-        w = if_else(inside, rows, 0)
+        w, value = if_else(inside, rows, 0), value and if_else(inside, value, 0)
     return (contract(value, w, rest) if value else total(w, rest)).arranged(f.result)
 
 
@@ -122,7 +120,7 @@ def solve_for_product(product: Term, inverse: Term[Inverse]) -> Term:
     g, b = f.operands[i].open(inverse), f.operands[1 - i]
     rows, columns = fresh([inverse.op.side] * 2)
     unify(g.coupled, [rows, columns])
-    # The operand has the same axes as its inverse, so here it stands for its own transpose.
+    # The rows of a matrix go with the columns of its inverse.
     a = Indexed(inverse.operands[0], [*without(g.result, g.coupled), columns, rows])
     equations, unknowns = (columns, rows) if same_set(f.coupled, [columns]) else (rows, columns)
     is_product = same_set(f.coupled, [equations]) and not b.varies_along([unknowns])

@@ -8,12 +8,12 @@ def _top_places(x: Tensor, count: int, descending: bool, stable: bool, last: boo
     """Along the second of three dimensions. Only the sort itself knows its order among ties."""
     length = x.size(1)
     values, places = x.topk(min(count + 1, length), 1, largest=descending != last)
-    if bool((values.diff(dim=1).abs() > 0).all()):  # not so for a NaN either
-        places = places[:, :count].flip(1) if last else places[:, :count]
-    else:
-        places = x.sort(dim=1, descending=descending, stable=stable).indices
-        places = places.narrow(1, length - count if last else 0, count)
-    return _result(x, count).copy_(places)
+    result = _result(x, count).copy_(places[:, :count].flip(1) if last else places[:, :count])
+    tied = ~(values.diff(dim=1).abs() > 0).all((1, 2))  # or with a NaN
+    if tied.any():
+        places = x[tied].sort(dim=1, descending=descending, stable=stable).indices
+        result[tied] = places.narrow(1, length - count if last else 0, count)
+    return result
 
 
 def _result(x: Tensor, count: int, *_: bool) -> Tensor:

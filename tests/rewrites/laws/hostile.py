@@ -376,3 +376,35 @@ def one_hot_rows_that_all_agree():
         return (F.one_hot(i, 300).to(w.dtype) @ w) * 0.1
 
     return fn, [torch.zeros(20_000, dtype=torch.int64)], [values(300, 16)]
+
+
+@case
+def stripes_that_a_pool_cancels():
+    def fn(a, b, w):
+        mixed = F.conv1d(F.avg_pool1d(a, 2, 1), w)
+        return mixed + (F.avg_pool1d(a, 2, 1) + F.avg_pool1d(b, 2, 1))[:, :2]
+
+    stripes = 1e3 * (-1.0) ** torch.arange(2048)
+    return fn, [values(2, 64, 2048) + stripes, values(2, 64, 2048)], [values(2, 64, 1, scale=0.1)]
+
+
+@case
+def few_pixels_copied_thousands_of_times():
+    def fn(x, w):
+        return F.conv2d(F.interpolate(x, size=94), w) * 0.1
+
+    return fn, [values(2, 64, 1, 1)], [values(16, 64, 1, 1)]
+
+
+@case
+def rows_times_the_inverse_of_a_triangle():
+    a = torch.eye(128) + values(128, 128, scale=0.4).triu(1)
+    return lambda a, b: b @ torch.linalg.inv(a), [a], [values(4, 128)]
+
+
+@case
+def dropped_token_with_an_infinite_gate():
+    def fn(i, gates, w):
+        return torch.where(i[:, None] == torch.arange(512), gates[:, None], 0) @ w
+
+    return fn, [torch.arange(256) - 1, 1 / torch.arange(256.0)], [values(512, 64)]

@@ -145,3 +145,28 @@ def test_the_cheaper_order_stays(fn):
     optimized = Optimized()
     assert not differences(made(fn, X, MIX), optimized, True)
     assert not optimized.result.report.rewrites
+
+
+@pytest.mark.parametrize(("mode", "width"), [("nearest", 82), ("nearest-exact", 41)])
+def test_pixels_on_the_line_between_two_sources_are_eagers(mode, width):
+    def fn(x, w):
+        x = x.contiguous(memory_format=torch.channels_last)
+        return F.conv2d(F.interpolate(x, size=(130, width), mode=mode), w).sum(1)
+
+    shapes = (1, 64, 8, 4 if mode == "nearest" else 2), (32, 64, 1, 1)
+    assert not differences(made(fn, *shapes), Optimized(), False)
+
+
+def test_a_field_may_be_shorter_than_its_window():
+    make = made(lambda x: F.avg_pool3d(x, 3, 2, 1)[:, :, :1].sin(), (2, 4, 16, 16, 16))
+    optimized = Optimized()
+    assert not differences(make, optimized, True)
+    assert optimized.result.report.rewrites
+
+
+def test_a_long_kernel_does_not_become_a_loop_for_each_tap():
+    optimized = Optimized()
+    assert not differences(
+        made(lambda x, w: F.conv1d(x, w).mean(-1), (2, 1, 2000), (64, 1, 99)), optimized, False
+    )
+    assert optimized.result.report.after.nodes < 20
