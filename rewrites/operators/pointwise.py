@@ -204,9 +204,17 @@ def loop(term: Term) -> Work:
     sources = [source(x) for x in term.operands]
     fused = [x for x in sources if x.op.fusible and x.operands and x.numel == term.numel]
     read = sum(x.nbytes for x in sources if x not in fused)
-    if fused and not any(x.op.reduces and x.numel != term.numel for x in sources):
+    if fused and not any(x.numel != term.numel and _follows_reduction(x) for x in sources):
         return Work(read=read)
     return Work(read=read, written=term.nbytes, loops=1)
+
+
+def _follows_reduction(x: Term, steps: int = 3) -> bool:
+    """True for a reduction, and for what a few elementwise steps make of one."""
+    if x.op.reduces:
+        return True
+    earlier = (y for y in map(source, x.operands) if y.numel == x.numel)
+    return bool(steps) and x.op.fusible and any(_follows_reduction(y, steps - 1) for y in earlier)
 
 
 def pointwise_in(f: Opened) -> Pointwise:
