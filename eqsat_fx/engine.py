@@ -31,6 +31,7 @@ from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
 from eqsat_fx.provenance.blocked import blocked
 from eqsat_fx.provenance.changes import Comparison
+from eqsat_fx.provenance.profile import verdict
 from eqsat_fx.provenance.unfused import unfused
 from eqsat_fx.rebuild.branches import is_branch
 from eqsat_fx.rebuild.builder import EmissionError, rebuild
@@ -98,6 +99,7 @@ class Engine:
             may_wait=job.may_wait,
             may_redraw=job.may_redraw,
             foreign=frozenset().union(*(rule.foreign for rule in self.egraph.rules)),
+            dead=job.dead,
             counts=self.counts,
             analyses=self.analyses,
             target=self.target,
@@ -115,7 +117,9 @@ class Engine:
 
     def encode(self) -> None:
         frozen = {x: self.job.frozen[x.name] for x in self.graph.nodes if x.name in self.job.frozen}
-        self.encoded = encode(self.graph, self.egraph, Tracer(self.fake_mode), self.regions, frozen)
+        weights = {x for x in self.graph.nodes if x.name in self.job.weights}
+        tracer = Tracer(self.fake_mode)
+        self.encoded = encode(self.graph, self.egraph, tracer, self.regions, frozen, weights)
         root = self.encoded.terms[self.graph.output_node()]
         self.analyses[Liveness] = Liveness(root, self.egraph.terms, self.egraph.retired)
 
@@ -170,6 +174,7 @@ class Engine:
             seconds=dict(self.seconds),
             stopped_by=saturation.stopped_by,
             target=self.target,
+            verdict=verdict(job.stage, comparison, rewrites),
             graphs=None if job.for_inductor else comparison.graphs(rewrites),
         )
 

@@ -11,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from eqsat_fx.rewrites.target.description import Target, reference
 
+DEAD = 0.4
+
 
 class Count(NamedTuple):
     """A size that depends on data: how many of `rows` rows are live."""
@@ -49,6 +51,8 @@ class Setting:
     """A dropout may draw other numbers than eager's."""
     foreign: frozenset[object] | None = frozenset()
     """The unknown operators that get terms, since a rule's pattern holds them. None means all."""
+    dead: float = DEAD
+    """Costs take this part of the rows to be dead under one mask, and 1/n of it under n joined."""
     counts: dict[sympy.Symbol, Count] = field(default_factory=dict, compare=False)
     analyses: dict[type, Any] = field(default_factory=dict, compare=False)
     """Those of the whole program, by their class."""

@@ -1,11 +1,17 @@
 """`explain`: what the optimizer would do to a model, and why."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import nn
 from torch.export import ExportedProgram
 
 from eqsat_fx import internals
+from eqsat_fx.advice.prediction import Assumptions
+from eqsat_fx.advice.unlocks import advised, or_warning
+from eqsat_fx.api.calls import call_of
 from eqsat_fx.api.optimizing import Prepared, Program, prepare
 from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
@@ -21,9 +27,31 @@ def explain(
     """Reports how `model(*args, **kwargs)` would be optimized. Nothing is compiled or changed.
 
     `options` holds the keywords of `optimize`, such as `{"joint": True, "skip": ["batch"]}`.
+    The verdict is the backend's: on a training step if gradients are enabled and the model is in
+    training mode, and otherwise on inference.
     """
     prepared, chosen = prepared_call(model, args, kwargs, options)
-    return explain_job(prepared.job, chosen)
+    freeze = bool((options or {}).get("freeze"))
+    report = explain_job(prepared.job, chosen)
+    return with_advice(report, prepared, chosen, is_trained=_is_trained(model), freeze=freeze)
+
+
+def _is_trained(model: Program) -> bool | None:
+    """None where only the inputs can tell."""
+    if not torch.is_grad_enabled() or isinstance(model, ExportedProgram):
+        return False
+    return model.training if isinstance(model, nn.Module) else None
+
+
+def with_advice(
+    report: Report, prepared: Prepared, options: Options, *, is_trained: bool | None, freeze: bool
+) -> Report:
+    """The report with the backend's verdict on the same call, in place of its own."""
+    if not report.declined:
+        with or_warning(options):
+            call = call_of(prepared, False if freeze else is_trained)
+            return replace(report, verdict=advised(Assumptions(call, options, freeze)))
+    return report
 
 
 def explain_job(job: Job, options: Options) -> Report:

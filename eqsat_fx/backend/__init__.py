@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import fx
 
+from eqsat_fx.backend import verdicts
 from eqsat_fx.backend.compilation import REPORTS, Compilation, tell
 from eqsat_fx.backend.messages import log_while_tracing
 from eqsat_fx.backend.replays import may_drop, watched
@@ -55,6 +56,7 @@ def _compiler(
     import eqsat_fx.kernels  # noqa: F401  (a graph from the cache may call them)
     from eqsat_fx.backend.handover import Handover
     from eqsat_fx.backend.head_start import HeadStart
+    from eqsat_fx.backend.kept_reports import KeptReport
     from eqsat_fx.internals import inductor
 
     theirs = {k: v for k, v in options.items() if k not in NAMES and inductor.has_option(k)}
@@ -66,6 +68,13 @@ def _compiler(
     context = compilation.may_redraw, compilation.is_whole
     handover = Handover(_identity(compilation.options, *context), compilation.go_without)
     head_start = HeadStart(compilation)
+    settings = inductor.settings(mode, theirs)
+    freezing = bool(settings.get("freezing", inductor.config.freezing))
+    kept = KeptReport(module, handover.identity, freezing, compilation.autocast)
+    facts = {"training": compilation.training, "is_whole": compilation.is_whole}
+    announcer = verdicts.is_wanted() and verdicts.Announcer(
+        module, compilation.options, freezing=freezing and not compilation.grad_enabled, **facts
+    )
 
     def stage(run: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
         if compilation.training or run == compilation.joint_stage:
@@ -77,7 +86,7 @@ def _compiler(
             handover.keep_out_of_caches()
 
     compile_graph = handover.prepared(
-        inductor.settings(mode, theirs),
+        settings,
         forward=partial(stage, compilation.forward_stage),
         joint=partial(stage, compilation.joint_stage),
         accurate=ours.numerics != "fast",
@@ -91,8 +100,13 @@ def _compiler(
             compiled = compile_graph(module, example_inputs)
         finally:
             head_start.wait()
+        report = compilation.report
         if not compilation.reached_joint_stage:
-            REPORTS.append(Report("cached", cached=True))
+            REPORTS.append(report := kept.served())
+        elif report and handover.cacheable:
+            kept.store(report)
+        if announcer and report:
+            compiled = announcer.around(compiled, report)
         if is_watched:
             compiled = watched(compiled, compilation.draws, compilation.device)
         if ours.verify:

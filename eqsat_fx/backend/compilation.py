@@ -1,6 +1,5 @@
 """The optimizer's part in one compile. Imports are late for the reason given in `__init__`."""
 
-import re
 import time
 import warnings
 from collections import deque
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from eqsat_fx.inputs.job import Stage
 
 REPORTS: deque[Report] = deque(maxlen=1000)
-_DECOMPOSED = re.compile(r"interpolate|_?upsample.*|inverse|linalg_inv(\.default)?")
 
 
 def tell(outcome: str, error: BaseException, *, strict: bool) -> str:
@@ -59,6 +57,8 @@ class Compilation:
         self.autocast = internals.autocasting()
         self.reached_joint_stage = self.failed = self.timed_out = False
         self._missed: set[str] = set()
+        self.report: Report | None = None
+        """The latest on the outermost graph. Its verdict counts the stage before it."""
         self.draws, self.is_whole = Draws(are_replayed=True), False
         try:
             self._read_frame()
@@ -82,12 +82,13 @@ class Compilation:
 
     def forward_stage(self, graph: fx.Graph) -> None:
         from eqsat_fx import internals
+        from eqsat_fx.inputs.job import decomposed
 
         # The bodies of higher-order operators come here too, but not their grad mode.
         switches = not self.grad_enabled and any(
             x.target is internals.SET_GRAD for x in graph.nodes
         )
-        is_wanted = self.training or (_decomposed(graph) and not switches)
+        is_wanted = self.training or (decomposed(graph) and not switches)
         if is_wanted and graph.owning_module is self.module:
             with internals.autocast_as(self.autocast):
                 self._optimize(self.module, "forward")
@@ -110,7 +111,8 @@ class Compilation:
         try:
             from eqsat_fx import internals
             from eqsat_fx.fx.emit import EMITTED
-            from eqsat_fx.inputs.job import Job  # slow to import, and idle on a cache hit
+            from eqsat_fx.fx.values import is_outermost
+            from eqsat_fx.inputs.job import Job, decomposed
             from eqsat_fx.pipeline import attempt  # slow to import, and idle on a cache hit
             from eqsat_fx.rebuild.branches import is_branch
 
@@ -131,10 +133,10 @@ class Compilation:
         deadline = time.monotonic() + self.options.time_limit
         graph, report = attempt(job, self.options)
         removed = (name for rewrite in report.rewrites for name in rewrite.removed)
-        if job.is_preliminary and _decomposed(module.graph).isdisjoint(removed):
+        if job.is_preliminary and decomposed(module.graph).isdisjoint(removed):
             graph = None  # the joint stage knows more, and will find the rest
         if graph is not None or report.failed or not job.is_preliminary:
-            REPORTS.append(report)
+            self._record(report, is_body=stage != "forward" and not is_outermost(module.graph))
         if report.checks and (left_out := report.checks.left_out):  # one warning for one compile
             self.options = replace(
                 self.options, rules=[x for x in self.options.selected() if x.name not in left_out]
@@ -145,13 +147,12 @@ class Compilation:
         # Saturation, the timing of kernels and the solver all stop short only past the limit.
         self.timed_out |= time.monotonic() >= deadline
 
-
-def _decomposed(graph: fx.Graph) -> set[str]:
-    """The nodes whose operators the joint stage would see only in pieces."""
-    calls = (x for x in graph.nodes if x.op.startswith("call"))
-    return {
-        x.name for x in calls if _DECOMPOSED.fullmatch(getattr(x.target, "__name__", str(x.target)))
-    }
+    def _record(self, report: Report, *, is_body: bool) -> None:
+        if not is_body:
+            if self.report and self.report.verdict and report.verdict:
+                report = replace(report, verdict=report.verdict.following(self.report.verdict))
+            self.report = report
+        REPORTS.append(report)
 
 
 def _frozen(graph: fx.Graph) -> dict[str, object]:

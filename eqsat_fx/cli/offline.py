@@ -1,13 +1,13 @@
 """`eqsat-fx optimize` and `eqsat-fx explain`."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 from torch.export import ExportedProgram
 
-from eqsat_fx.api.explaining import explain_job
+from eqsat_fx.api.explaining import explain_job, with_advice
 from eqsat_fx.api.optimizing import Prepared, prepare
 from eqsat_fx.checks.verify import Check, compare
 from eqsat_fx.cli import archive, sources, summary
@@ -95,11 +95,14 @@ def explain(
         raise Failure("--freeze is for inference. Leave out either it or --joint.")
     with replacing((html, egraph), sources.named_files(request)) as outputs:
         options, model = _loaded(request, outputs)
-        job = _prepared(model, request, joint=joint, custom_ops=custom_ops).job
+        prepared = _prepared(model, request, joint=joint, custom_ops=custom_ops)
         with step("Optimizing"):
-            report = explain_job(job, options)
+            report = explain_job(prepared.job, options)
+        with step("Seeking what would unlock more"):
+            lenient = replace(options, strict=request.strict)
+            report = with_advice(report, prepared, lenient, is_trained=joint, freeze=request.freeze)
         _save_report(report, html, outputs)
-        _save_egraph(job, options, egraph, outputs)
+        _save_egraph(prepared.job, options, egraph, outputs)
     return report
 
 

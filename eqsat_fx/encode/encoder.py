@@ -5,7 +5,7 @@ operators are known also gets their terms, in the same e-class: that is what rul
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,6 +52,7 @@ def encode(
     tracer: Tracer,
     regions: Regions,
     frozen: Mapping[fx.Node, object],
+    weights: Set[fx.Node] = frozenset(),
 ) -> Encoded:
     """Adds `graph` to `egraph`. In-place operators of `graph` are made pure where they can be."""
     calls = [n for n in graph.nodes if n.op.startswith("call") and n.target is not operator.getitem]
@@ -65,7 +66,7 @@ def encode(
         make_pure(graph, at_home, tracer)
         traces |= at_home
     encoded = Encoded(graph, {}, find_effects(graph, traces), regions, Symbols(graph))
-    encoder = _Encoder(encoded, egraph, frozen)
+    encoder = _Encoder(encoded, egraph, frozen, weights)
     with setting.applied(replace(setting.current(), translating=True)):
         for node in graph.nodes:
             encoder.add(node, traces.get(node))
@@ -85,13 +86,19 @@ def _indexes(getitem: fx.Node) -> bool:
 
 
 class _Encoder:
-    def __init__(self, encoded: Encoded, egraph: EGraph, frozen: Mapping[fx.Node, object]) -> None:
+    def __init__(
+        self,
+        encoded: Encoded,
+        egraph: EGraph,
+        frozen: Mapping[fx.Node, object],
+        weights: Set[fx.Node],
+    ) -> None:
         self.encoded = encoded
         self.egraph = egraph
         self.frozen = frozen
         known = setting.current()
         is_compiled = known.for_inductor and (known.differentiable or is_outermost(encoded.graph))
-        self.parameters = internals.parameters(encoded.graph) if is_compiled else set()
+        self.parameters = weights or (internals.parameters(encoded.graph) if is_compiled else ())
         self.results: dict[fx.Node, Sequence[Term | None]] = {}
         self.last_effect: list[Term] = []
 

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from torch import fx
 
@@ -13,6 +14,8 @@ from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
 @dataclass(eq=False)
 class Original(Operator):
     """A node as written. Its operands are its inputs, then whatever else must run before it."""
+
+    kind: ClassVar[str] = "other operators"
 
     node: fx.Node
     known: Facts

@@ -72,16 +72,20 @@ class ExportInput:
         inputs = module.graph.find_nodes(op="placeholder")
         given = iter(_leaves(program, examples))
         values = []
+        self.inputs: list[Any] = []
+        """The real value of each of the graph's inputs."""
         for node, spec in zip(inputs, specs, strict=True):
             traced = value_of(node)
             is_given = spec.kind == InputKind.USER_INPUT
             real = next(given, traced) if is_given else state.get(spec.target or "")
+            self.inputs.append(real)
             values.append(like(traced, None if freeze else real))
         propagate(module, values, differentiable=not freeze)
         if inline_no_grad_blocks(module, differentiable=not freeze):
             values = [like(x, x) for x in values]
             propagate(module, values, differentiable=not freeze)
         module.meta.update(program.graph_module.meta)
+        self.weights = frozenset(i for i, spec in enumerate(specs) if spec.kind in _WEIGHTS)
         signature = program.graph_signature
         updated = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
         self.frozen: dict[str, Any] = {

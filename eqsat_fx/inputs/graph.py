@@ -27,7 +27,9 @@ class GraphInput:
         self, program: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any], freeze: bool
     ) -> None:
         self.original, self.freeze = program, freeze
-        self.job = job_for(program, _positional(program, args, kwargs), inference=freeze)
+        examples = _positional(program, args, kwargs)
+        self.job = job_for(program, examples, inference=freeze)
+        self.inputs, self.weights = _flattened(program.graph, examples), frozenset[int]()
         if freeze:
             weights = self.job.module.graph.find_nodes(op="get_attr")
             self.job = replace(self.job, frozen={x.name: attribute(x) for x in weights})
@@ -65,13 +67,20 @@ def like(traced: object, example: object) -> object:
     return traced.detach().requires_grad_(getattr(example, "requires_grad", False))
 
 
-def propagate(module: fx.GraphModule, examples: Sequence[Any], *, differentiable: bool) -> None:
+def propagate(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    differentiable: bool,
+    autocast: Mapping[str, torch.dtype] | None = None,
+) -> None:
     """Gives every node a fake value that shares storage and needs a gradient as the real one."""
     drop_dtype_checks(module.graph)
     mode = internals.detect_fake_mode(examples) or internals.FakeTensorMode(
         shape_env=ShapeEnv(), static_shapes=True
     )
-    _Propagation(module, mode).propagate(examples, differentiable)
+    with internals.autocast_as(autocast or {}):
+        _Propagation(module, mode).propagate(examples, differentiable)
 
 
 def _spell_out_lists(graph: fx.Graph) -> None:
@@ -130,7 +139,7 @@ class _Propagation(fx.Interpreter):
     def propagate(self, examples: Sequence[Any], differentiable: bool) -> None:
         lenient, self.mode.allow_non_fake_inputs = self.mode.allow_non_fake_inputs, True
         try:
-            with torch.set_grad_enabled(differentiable), internals.autocast_as({}):
+            with torch.set_grad_enabled(differentiable):
                 fakes = [self._fake(x) for x in examples]
                 with self.mode, kernels_for(fakes):
                     self.run(*fakes, enable_io_processing=False)

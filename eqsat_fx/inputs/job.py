@@ -1,12 +1,16 @@
 """What the optimizer is given."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import fx
 
+from eqsat_fx.rewrites.setting import DEAD
+
 Stage = Literal["forward", "joint", "inference"]
+_DECOMPOSED = re.compile(r"interpolate|_?upsample.*|inverse|linalg_inv(\.default)?")
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,19 @@ class Job:
     """A forward graph that is not trained. It only gets the laws that decompositions would hide."""
     grad_enabled: bool = True
     """The mode in which a forward graph is entered."""
+    weights: Collection[str] = ()
+    """The names of inputs that belong to the model, where no compile is there to tell."""
+    dead: float = DEAD
 
     @property
     def has_gradients(self) -> bool:
         """Autograd records its result."""
         return self.stage == "forward" and self.grad_enabled
+
+
+def decomposed(graph: fx.Graph) -> set[str]:
+    """The nodes whose operators the joint stage would see only in pieces."""
+    calls = (x for x in graph.nodes if x.op.startswith("call"))
+    return {
+        x.name for x in calls if _DECOMPOSED.fullmatch(getattr(x.target, "__name__", str(x.target)))
+    }

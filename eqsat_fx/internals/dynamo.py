@@ -53,13 +53,22 @@ def guard_on(owner: object, attribute: str) -> None:
         install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
+def graph_break(module: fx.GraphModule) -> tuple[str, str] | None:
+    """The line and the reason of the break that ends the graph, if one does."""
+    why = getattr(module, "compile_subgraph_reason", None)
+    if why is None or not why.graph_break:
+        return None
+    places = [f"{Path(x.filename).name}:{x.lineno}" for x in why.user_stack] or ["an unknown line"]
+    return places[-1], why.reason.strip().partition("\n")[0]
+
+
 def is_whole_call(module: fx.GraphModule) -> bool:
     """True if the graph is all that a compiled function does, so that its caller gets the outputs.
 
     A graph that ends at a break says so. One that follows a break, or is that of an inner function,
     has the user's code on the stack between it and the wrapper that `torch.compile` made.
     """
-    if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
+    if graph_break(module):
         return False
     codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
     files = [x.co_filename for x in takewhile(lambda x: x.co_name != "compile_wrapper", codes)]

@@ -1,5 +1,9 @@
 """The private names that joint graphs and exported programs need."""
 
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
 from torch import nn
 from torch._functorch.aot_autograd import (
     aot_compile_joint_with_descriptors,
@@ -15,6 +19,24 @@ __all__ = [
     "load_pt2",
     "min_cut_rematerialization_partition",
 ]
+
+
+def lowered(
+    stack: ExitStack,
+    module: nn.Module,
+    args: tuple[Any, ...],
+    decompositions: Mapping[Any, Callable[..., Any]],
+) -> Any:
+    """The trace that AOTAutograd makes for Inductor."""
+    import torch._inductor.lowering  # noqa: F401  (some of the decompositions consult it)
+
+    return aot_export_joint_with_descriptors(
+        stack,
+        module,
+        args,
+        decompositions=dict(decompositions),
+        keep_inference_input_mutations=True,
+    )
 
 
 def keep_guards(program: ExportedProgram, of: ExportedProgram) -> None:

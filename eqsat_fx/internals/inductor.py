@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +34,18 @@ def has_option(name: Any) -> bool:
 def settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """What `mode` and `options` mean to Inductor, checked as `backend="inductor"` checks them."""
     return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+
+
+def cache_folder() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    from torch._inductor.codecache import write_atomic
+
+    write_atomic(str(path), content, make_dirs=True)
 
 
 def compiler() -> Callable[..., Any]:

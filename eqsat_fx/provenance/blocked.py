@@ -6,8 +6,9 @@ from eqsat_fx.encode.returned import is_marker
 from eqsat_fx.fx.describing import module_path, source_line
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.report.records import Blocked, Output
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.liveness.analysis import Demands, Liveness
-from eqsat_fx.rewrites.liveness.masks import DEAD, Role
+from eqsat_fx.rewrites.liveness.masks import Role
 from eqsat_fx.rewrites.terms.tensors import type_name
 from eqsat_fx.rewrites.terms.term import Term
 
@@ -26,7 +27,9 @@ def blocked(encoded: Encoded, choice: Choice) -> Blocked | None:
         return None
     freed = liveness.supposing({(liveness.root, x): liveness.unpadded[x] for x in padded.values()})
     gained = _skipping(freed) - _skipping(liveness.demands)
-    saving = DEAD * sum(choice.costs[x] for x in choice.written.values() if x.eclass in gained)
+    saving = setting.current().dead * sum(
+        choice.costs[x] for x in choice.written.values() if x.eclass in gained
+    )
     if saving <= LEAST_SHARE * sum(choice.costs[x] for x in choice.written.values()):
         return None
     named = [

@@ -90,10 +90,14 @@ class Comparison:
             )
         return found
 
-    def totals(self, *, freezing: bool) -> tuple[Totals, Totals]:
-        """Of the program, and of the rebuilt graph."""
+    @property
+    def sides(self) -> tuple[list[Term], list[Term]]:
+        """The terms of the program, and of the rebuilt graph."""
         before = [term for node, term in self.encoded.terms.items() if node in self.live]
-        after = list(self.choice.chosen.values())
+        return before, list(self.choice.chosen.values())
+
+    def totals(self, *, freezing: bool) -> tuple[Totals, Totals]:
+        before, after = self.sides
         amounts = {x: _amounts(x, freezing) for x in dict.fromkeys([*before, *after])}
 
         def total(graph: fx.Graph, terms: Sequence[Term]) -> Totals:

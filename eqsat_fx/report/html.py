@@ -18,6 +18,7 @@ from eqsat_fx.report.records import (
     shared_source,
     split_source,
 )
+from eqsat_fx.report.text import CALLS
 
 MAX_DRAWN = 32
 """The most nodes in one picture. A larger graph is drawn one rewrite at a time."""
@@ -40,6 +41,7 @@ def fragment(report: Findings) -> str:
         whole=_whole(report) if is_small else None,
         pictures=[_around(report, max(group, key=_clarity)) for group in pictured],
         negligible=NEGLIGIBLE,
+        calls=CALLS,
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from eqsat_fx.report.verdict import Verdict
 from eqsat_fx.rewrites.target import Target
 
 NEGLIGIBLE = 1e-7
@@ -162,7 +163,7 @@ class Findings:
     """Why the graph was left as it was."""
     failed: bool = False
     cached: bool = False
-    """Inductor's cache served the compile, so the optimizer did not run."""
+    """Inductor's cache served the compile, and the other fields are of the one that filled it."""
     graphs: tuple[Sequence[Line], Sequence[Line]] | None = None
     """Before and after. The backend's reports, of which many are kept, go without."""
     checks: Checks | None = None
@@ -170,6 +171,8 @@ class Findings:
     target: Target | None = None
     """The machine that the costs are for."""
     blocked: Blocked | None = None
+    verdict: Verdict | None = None
+    """A joint stage's counts the forward stage too. That of `explain` is the backend's."""
 
     def alike(self) -> list[list[Rewrite]]:
         """The rewrites by rule and source line, the greatest saving first.

@@ -14,6 +14,7 @@ from eqsat_fx.rewrites.terms.term import Facts, Matmul, Operator, Term, Work
 
 @dataclass(frozen=True)
 class WithAttentionGradient(Operator):
+    kind: ClassVar[str] = "attention"
     library: ClassVar[bool] = True
     shapes: tuple[Shape, ...]
     """Of the result, q, k, v, bias and keep."""

@@ -47,6 +47,7 @@ class FlexAttention(Operator):
     Operands are as for `FusedAttention`, and all sizes are static.
     """
 
+    kind: ClassVar[str] = "attention"
     library: ClassVar[bool] = True
     shapes: tuple[Shape, ...]
     scale: float

@@ -27,6 +27,7 @@ _EFFICIENT = 0.7
 class FusedAttention(Operator):
     """Gives the result and, on a CPU, the logsumexp of each row. There may be fewer key heads."""
 
+    kind: ClassVar[str] = "attention"
     library: ClassVar[bool] = True
     shapes: tuple[Shape, ...]
     """Of q, k, v and, if there is one, the added mask."""
@@ -107,6 +108,7 @@ class FusedAttention(Operator):
 class FusedAttentionBackward(Operator):
     """The gradients of q, k and v, from that of the result, the forward and its operands."""
 
+    kind: ClassVar[str] = "attention"
     library: ClassVar[bool] = True
     forward: FusedAttention
 

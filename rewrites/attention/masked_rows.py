@@ -14,6 +14,7 @@ from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
 
 @dataclass(frozen=True)
 class MaskedRows(Operator):
+    kind: ClassVar[str] = "attention"
     library: ClassVar[bool] = True
     shapes: tuple[Shape, ...]
     """Of q, k, v and the masks."""

@@ -53,6 +53,7 @@ _CALLS = 5
 class NativeAttention(Operator):
     """Gives (batch, length, heads, width)."""
 
+    kind: ClassVar[str] = "attention"
     library: ClassVar[bool] = True
     names: tuple[str, ...]
     """Of the operands, among those of `eqsat::attention`."""
@@ -153,6 +154,7 @@ def _lead(x: Term) -> float:
 class NativeAttentionBackward(Operator):
     """The gradients of q, k and v, from that of the result and the forward's operands."""
 
+    kind: ClassVar[str] = "attention"
     library: ClassVar[bool] = True
     forward: NativeAttention
 

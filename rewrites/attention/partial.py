@@ -135,6 +135,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Partial(Labelled):
+    kind: ClassVar[str] = "attention"
     runnable: ClassVar[bool] = False
     recipe: Recipe
     dtype: torch.dtype

@@ -66,6 +66,7 @@ class SequencePlan(Operator):
 class SequenceAttention(Operator):
     """Of q, k, v, the first four operands of a plan, the plan itself, and with dropout a seed."""
 
+    kind: ClassVar[str] = "attention"
     library: ClassVar[bool] = True
     shapes: tuple[Shape, ...]
     style: Style

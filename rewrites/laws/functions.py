@@ -27,6 +27,7 @@ Function = Callable[..., torch.Tensor]
 class UserCall(Operator):
     """A function that the cost model cannot see into, such as a call of a custom operator."""
 
+    kind: ClassVar[str] = "other operators"
     library: ClassVar[bool] = True
     function: Function
     label: str

@@ -15,7 +15,7 @@ from eqsat_fx.rewrites.attention.sequences import SequenceAttention, SequencePla
 from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.liveness import keys
 from eqsat_fx.rewrites.liveness.analysis import Liveness
-from eqsat_fx.rewrites.liveness.masks import DEAD, On, Rows, rows_of
+from eqsat_fx.rewrites.liveness.masks import On, Rows, rows_of
 from eqsat_fx.rewrites.operators.constants import constant
 from eqsat_fx.rewrites.operators.dropout import Seed
 from eqsat_fx.rewrites.terms.axes import Axes, among, extent, leaves, union, without
@@ -72,7 +72,9 @@ def _by_sequence(
         return native.Packed(list(map(live.pack, operands)), live.index.axes, live.flags)
 
     given = packed(queries, parts.q), packed(known, parts.k, parts.v)
-    return native.native_result(parts, dims, *given, share=1 if known else 1 - DEAD)
+    return native.native_result(
+        parts, dims, *given, share=1 if known else 1 - setting.current().dead
+    )
 
 
 def _in_a_loop(parts: Parts, dims: Dimensions, queries: Rows | None, known: Rows | None) -> Indexed:
@@ -104,7 +106,7 @@ def _in_a_loop(parts: Parts, dims: Dimensions, queries: Rows | None, known: Rows
     )
     causal = is_hidden_above_diagonal(parts, rows)
     op = SequenceAttention(
-        shapes, style, 1 - DEAD, causal, recipe.dead_rows != "kernel", recipe.draw
+        shapes, style, 1 - setting.current().dead, causal, recipe.dead_rows != "kernel", recipe.draw
     )
     seed = [Term(Seed(recipe.draw))] * bool(recipe.dropout)
     leading = queries.index.axes if queries else [*batch, *rows]

@@ -16,9 +16,6 @@ from eqsat_fx.rewrites.terms.indexed import Indexed
 from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.term import Term
 
-DEAD = 0.4
-"""Costs take this part of the rows to be dead under one mask, and 1/n of it under n joined."""
-
 
 class Role(Enum):
     DATA = auto()
@@ -137,6 +134,6 @@ class Masks:
 def _shares(demand: Demand) -> tuple[float, float]:
     """Of the rows that are live: as a rule, and at worst."""
     if unknown := sum(mask.role is Role.DATA and not mask.share for mask, _ in demand):
-        return 1 - DEAD / unknown, 1
+        return 1 - setting.current().dead / unknown, 1
     known = min(sum(mask.share for mask, _ in demand), 1)
     return known, known

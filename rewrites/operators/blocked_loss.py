@@ -112,6 +112,7 @@ class LogitLoss(_Loss):
 
 @dataclass(frozen=True)
 class BlockedLoss(_Loss):
+    kind: ClassVar[str] = "matmuls"
     library: ClassVar[bool] = True
 
     @property

@@ -56,6 +56,7 @@ def plan(a: Axes, b: Axes, over: Axes) -> Plan:
 class Contract(Labelled):
     """The product of two operands, summed over the coupled axes, which both have."""
 
+    kind: ClassVar[str] = "matmuls"
     library: ClassVar[bool] = True
 
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:

@@ -38,6 +38,7 @@ _REORDERING = 60
 class Convolve(Spatial):
     """Independent along images and, without groups, along filters. An image has channels first."""
 
+    kind: ClassVar[str] = "convolutions"
     library: ClassVar[bool] = True
     depth: Size
     """The channels that one filter reads."""
@@ -162,6 +163,7 @@ class Convolution(NamedTuple):
 class OnPixels(Operator):
     """A contraction that runs as a 1x1 convolution, so that its images keep their channels last."""
 
+    kind: ClassVar[str] = "convolutions"
     library: ClassVar[bool] = True
     signature: Signature
     """Of images, pixels, filters and channels, one operand each."""

@@ -23,6 +23,7 @@ _SCALAR_DRAW, _NATIVE_DRAW = 200, 12
 class Dropout(Operator):
     """As the program wrote it. Only its own node can run it, and so draw the numbers of eager."""
 
+    kind: ClassVar[str] = "elementwise"
     runnable: ClassVar[bool] = False
     probability: float
     draw: object

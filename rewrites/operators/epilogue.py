@@ -45,6 +45,7 @@ class Accumulator(Operator):
 class Tiled(Operator):
     """Takes x, the weights and the extra operands, and lays its results out as (batch, m, n)."""
 
+    kind: ClassVar[str] = "matmuls"
     library: ClassVar[bool] = True
     signature: Signature
     """Its first three lists are the axes of batch, m and n, and those of the operands follow."""

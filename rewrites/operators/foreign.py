@@ -21,6 +21,7 @@ from eqsat_fx.rewrites.terms.translators import Shaped
 class Foreign(Labelled):
     """One result of such an operator, which couples all its axes."""
 
+    kind: ClassVar[str] = "other operators"
     runnable: ClassVar[bool] = False
     is_opaque: ClassVar[bool] = True
     library: ClassVar[bool] = True

@@ -16,6 +16,7 @@ from eqsat_fx.rewrites.terms.term import Facts, Matmul, Operator, Term, Work
 class Grouped(Operator):
     """Of the rows, the matrices, and the number of each row's matrix."""
 
+    kind: ClassVar[str] = "matmuls"
     library: ClassVar[bool] = True
     groups: Size
     k: Size

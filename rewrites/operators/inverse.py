@@ -19,6 +19,7 @@ _RATE = 0.4
 
 @dataclass(frozen=True)
 class _Factorised(Labelled):
+    kind: ClassVar[str] = "other operators"
     library: ClassVar[bool] = True
     side: Size
 

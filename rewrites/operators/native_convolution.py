@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -68,6 +68,7 @@ def _unfolded(product: Term) -> Unfolded:
 
 @dataclass(frozen=True)
 class NativeConvolution(NativeMatmul):
+    kind: ClassVar[str] = "convolutions"
     image: Shape = ()
     window: tuple[int, ...] = ()
     winograd: bool = False

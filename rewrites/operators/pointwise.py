@@ -52,6 +52,7 @@ _LARGE = 1 << 18
 
 @dataclass(frozen=True)
 class Pointwise(Labelled):
+    kind: ClassVar[str] = "elementwise"
     fusible: ClassVar[bool] = True
     target: OpOverload
     arguments: tuple[Any, ...] = field(compare=False)

@@ -57,6 +57,7 @@ _ROWWISE: dict[str, Callable[..., torch.Tensor]] = {
 
 @dataclass(frozen=True)
 class _Coupling(Labelled):
+    kind: ClassVar[str] = "norms and reductions"
     function: str
     parameters: tuple[Scalar | None, ...] = ()
 
@@ -119,6 +120,8 @@ class Rowwise(_Coupling):
 @dataclass(frozen=True)
 class SoftmaxGradient(Labelled):
     """The gradient of a softmax's input, from that of its result and the result itself."""
+
+    kind: ClassVar[str] = "norms and reductions"
 
     def apply(self, operands: list[Indexed], coupled: list[Axis], result: list[Axis]) -> Indexed:
         return softmax_gradient(operands[0], operands[1], coupled)

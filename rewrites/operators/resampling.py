@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial, reduce
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +38,8 @@ _INDEXED_READ, _SCATTERING = 8, 4
 @dataclass(frozen=True)
 class Planewise(Spatial):
     """Treats every plane of an image alike, and so every axis but those of its sides."""
+
+    kind: ClassVar[str] = "pools and resampling"
 
     def mapped(self, x: torch.Tensor) -> torch.Tensor:
         """Takes and gives a batch of images, channels first."""

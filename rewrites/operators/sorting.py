@@ -23,6 +23,7 @@ _COMPARISON = 60
 
 @dataclass(frozen=True)
 class _Ranked(Labelled):
+    kind: ClassVar[str] = "other operators"
     library: ClassVar[bool] = True
     descending: bool
     is_stable: bool

@@ -19,6 +19,7 @@ _CALLS = 3
 
 @dataclass(frozen=True)
 class WideMatmul(Operator):
+    kind: ClassVar[str] = "matmuls"
     library: ClassVar[bool] = True
     signature: Signature
 

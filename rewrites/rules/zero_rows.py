@@ -7,7 +7,6 @@ from eqsat_fx.rewrites.conditions import where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.liveness.analysis import Liveness
-from eqsat_fx.rewrites.liveness.masks import DEAD
 from eqsat_fx.rewrites.operators.contraction import Contract, plan
 from eqsat_fx.rewrites.operators.epilogue import Tiled
 from eqsat_fx.rewrites.operators.onednn import has_faster_onednn
@@ -40,5 +39,11 @@ def skip_zero_gradients(product: Term) -> Term:
     else:
         worth(extent(groups.k) in lengths, "no mask has a flag for each of its rows")
         rows = "a.T" if a.term.facts.backward else "b"
-    op = SkippingZeros(Tiled.signed(groups, [a, b]), 1, rows, 1 - DEAD, has_faster_onednn(product))
+    op = SkippingZeros(
+        Tiled.signed(groups, [a, b]),
+        1,
+        rows,
+        1 - setting.current().dead,
+        has_faster_onednn(product),
+    )
     return Indexed(Term(op, [a.term, b.term]), groups.result).arranged(result)

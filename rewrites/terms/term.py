@@ -81,6 +81,8 @@ class Operator:
     """That kernel is ours, so its speed holds no surprise at a shape that the program lacks."""
     fusible: ClassVar[bool] = False
     """Inductor computes it inside the loop of whatever reads it."""
+    kind: ClassVar[str] = "copies and lookups"
+    """The kind of work that a report counts it as."""
     reduces: ClassVar[bool] = False
     """Gives one element for each row of its operand."""
 

@@ -39,6 +39,7 @@ def step(training):
     if training:
         out.sum().backward()
     torch.testing.assert_close(out, chain(*inputs), rtol=1e-3, atol=1e-2)
+    assert not list(reports)[-1].cached or "x reassociate, saves" in str(list(reports)[-1])
     return "cached" if list(reports)[-1].cached else "reassociate" in reports.rules
 
 

@@ -22,7 +22,7 @@ QKV = [(2, 4, 256, 32)] * 3
 def explained(function, shapes, grad=False, **options):
     inputs = [torch.randn(shape, requires_grad=grad) for shape in shapes]
     options = {"strict": True, "cost": favouring_fusion, **options}
-    return eqsat_fx.explain(function, *inputs, options=options)
+    return eqsat_fx.optimize(function, inputs, **options).report
 
 
 def attention(q, k, v):
@@ -40,8 +40,8 @@ def test_a_rewrite_names_its_rule_its_line_and_its_nodes():
     (rewrite,) = report.rewrites
     line = inspect.getsourcelines(attention)[1] + 2
     assert rewrite.source == f"{__file__}:{line}: return weights @ v"
-    optimized = eqsat_fx.optimize(attention, [torch.randn(shape) for shape in QKV], strict=True)
-    assert optimized.report.rewrites[0].source == rewrite.source
+    told = eqsat_fx.explain(attention, *map(torch.randn, QKV), options={"strict": True})
+    assert told.rewrites[0].source == rewrite.source and "1 x fuse_attention, saves" in str(told)
     assert rewrite.rule == "fuse_attention" and "scale_scores" in rewrite.rules
     assert {"matmul", "div", "softmax", "matmul_1"} <= set(rewrite.removed)
     assert any("scaled_dot_product" in name for name in rewrite.added)

@@ -1,0 +1,22 @@
+"""A prepared program as the call that the backend would meet."""
+
+from torch import fx
+
+from eqsat_fx import internals
+from eqsat_fx.advice.prediction import Call
+from eqsat_fx.api.optimizing import Prepared, prepare
+from eqsat_fx.inputs.exported import ExportInput
+from eqsat_fx.inputs.graph import GraphInput
+
+
+def call_of(prepared: Prepared, is_trained: bool | None) -> Call:
+    """With None, it is a training step if an input needs a gradient. A joint graph's always is."""
+    if not isinstance(prepared, ExportInput | GraphInput):
+        return call_of(prepare(prepared.original, *prepared.examples), True)  # type: ignore[attr-defined]
+    graph = internals.copy_graph(prepared.job.module.graph)
+    graph.set_codegen(fx.graph.CodeGen())
+    graph.output_node().args = (graph.output_node().all_input_nodes,)
+    module = fx.GraphModule(prepared.job.module, graph)
+    tensors = [*prepared.inputs, *module.parameters()]
+    training = is_trained is not False and any(getattr(x, "requires_grad", False) for x in tensors)
+    return Call(module, prepared.inputs, prepared.weights, training)

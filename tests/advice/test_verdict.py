@@ -1,0 +1,162 @@
+"""The verdict: speed over Inductor, where the time goes, and what would unlock more."""
+
+import copy
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import eqsat_fx
+from eqsat_fx.backend.verdicts import Announcer
+from eqsat_fx.options import Options
+from tests.rebuilt import Rebuilt
+
+
+def explained(model, *args, **options):
+    return eqsat_fx.explain(model, *args, options={"strict": True, **options})
+
+
+def unlocks(report):
+    return {x.name: x for x in report.verdict.unlocks}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+        self.norm = nn.BatchNorm1d(512)
+
+    def forward(self, x):
+        return self.norm(self.mix((x @ x.mT).softmax(-1) @ x))
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(Block(), Block())
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def test_it_opens_the_report_and_accounts_for_all_the_time(own_matmul):
+    report = explained(Stack().eval(), torch.randn(2, 512, 64))
+    verdict, lines = report.verdict, str(report).splitlines()
+    assert lines[0].startswith(f"inference graph: predicted {verdict.speedup:.2f}x Inductor's")
+    assert 0 < verdict.floor < verdict.after < verdict.before
+    for rows in (verdict.kinds, verdict.modules):
+        assert sum(x.before for x in rows) == pytest.approx(verdict.before)
+        assert sum(x.after for x in rows) == pytest.approx(verdict.after)
+    modules = {x.name: x for x in verdict.modules}
+    assert 0.2 < modules["layers.*.mix"].after / modules["layers.*.mix"].before < 1
+    assert {x.name: x for x in verdict.kinds}["attention"].after > 0
+    assert "fuse_epilogue" in [x.rule for x in verdict.notable]
+    assert "identity_view" not in [x.rule for x in verdict.notable]
+    assert json.loads(json.dumps(report.to_dict()))["verdict"]["speedup"] == verdict.speedup
+    assert f"{verdict.speedup:.2f}×" in report._repr_html_()
+
+
+def test_a_training_step_is_predicted_as_the_backend_reports_it_and_nothing_changes():
+    model, x = Stack(), torch.randn(2, 512, 64)
+    state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    verdict = explained(model, x).verdict
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random)
+    Rebuilt()(model)(x)
+    forward, joint = (report.verdict for report in eqsat_fx.reports()[-2:])
+    assert verdict.stage == joint.stage == "joint" and joint.unlocks is None
+    assert (joint.before, joint.after) == pytest.approx((verdict.before, verdict.after), rel=0.02)
+    assert joint.before >= forward.before and "fuse_attention" in [x.rule for x in joint.gains]
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w, self.a = nn.Parameter(torch.randn(512, 512)), nn.Parameter(torch.randn(512, 8))
+
+    def forward(self, x):
+        return x @ (self.w + self.a @ self.a.T)
+
+
+def sines(x):
+    for _ in range(12):
+        x = x.sin()
+    return x[:, -1] * 2
+
+
+@pytest.mark.parametrize(
+    "name, model, shape, given, then",
+    [
+        ("freezing", Adapted, (4, 512), {}, {"freeze": True}),
+        ("numerics", Adapted, (4, 512), {}, {"numerics": "fast"}),
+        ("budget", lambda: sines, (256, 256), {"iteration_limit": 3}, {"iteration_limit": 10_000}),
+    ],
+)
+def test_an_unlock_is_what_the_option_then_gives(name, model, shape, given, then):
+    model, x = model(), torch.randn(shape)
+    with torch.no_grad():
+        before, after = explained(model, x, **given), explained(model, x, **then)
+    unlock = unlocks(before)[name]
+    assert unlock.gain == pytest.approx(before.verdict.after / after.verdict.after)
+    assert unlock.gain > 1.2 and name not in unlocks(after)
+    assert unlock.change in str(before) and unlock.change.startswith('options={"')
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Sequential(nn.Linear(128, 1024), nn.ReLU(), nn.Linear(1024, 128))
+
+    def forward(self, x, mask):
+        h = x[:, None]
+        return self.mix(F.scaled_dot_product_attention(h, h, h, mask[:, None, None])[:, 0])
+
+
+def test_padding_is_priced_by_the_mask_of_the_example():
+    model, x = Encoder().eval(), torch.randn(4, 128, 128)
+    masks = (torch.arange(128).expand(4, -1).lt(n).contiguous() for n in (32, 128))
+    sparse, full = (explained(model, x, mask) for mask in masks)
+    assert sparse.verdict.padded == 0.75 and 2.5 < unlocks(sparse)["padding"].gain < 4.5
+    assert 'options={"padding": "zero"}' in str(sparse)
+    assert full.verdict.padded == 0 and "padding" not in unlocks(full)
+
+
+def test_an_output_is_named_only_if_it_is_in_the_way():
+    def with_weights(q):
+        weights = (q @ q.mT).softmax(-1)
+        return weights @ q, weights
+
+    def unrelated(q):
+        return q.relu(), q @ q.mT
+
+    q = torch.randn(8, 1024, 16)
+    assert "f32[8, 1024, 1024]" in unlocks(explained(with_weights, q))["output"].change
+    assert not unlocks(explained(unrelated, q))
+
+
+def test_a_graph_break_is_priced_by_joining_the_graphs(capsys):
+    def broken(q):
+        weights = (q @ q.mT).softmax(-1)
+        torch._dynamo.graph_break()
+        return weights @ q
+
+    def backend(module, _):
+        facts = {"freezing": False, "training": False, "is_whole": False}
+        announcer = Announcer(module, Options(strict=True), **facts)
+        return announcer.around(module.forward, eqsat_fx.Report("inference"))
+
+    compiled, q = torch.compile(broken, backend=backend), torch.randn(8, 1024, 16)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(q), broken(q))
+    said = capsys.readouterr().err
+    assert said.count("eqsat: inference graph: predicted") == 2
+    assert f"remove the graph break at test_verdict.py:{broken.__code__.co_firstlineno + 2}" in said
+
+
+def test_advice_that_fails_costs_a_warning(monkeypatch):
+    monkeypatch.setattr("eqsat_fx.advice.unlocks.predict", lambda _: 1 / 0)
+    with pytest.warns(eqsat_fx.OptimizationWarning, match="cannot predict.*ZeroDivisionError"):
+        report = eqsat_fx.explain(sines, torch.randn(64, 64))
+    assert report.rewrites and report.verdict.unlocks is None
