@@ -34,7 +34,7 @@ TWINS = {
         torch.ops.eqsat.attention_backward,
         torch.ops.eqsat.sequence_attention_backward,
         torch.ops.eqsat.blocked_loss,
-        torch.ops.eqsat_fx.matmul_epilogue,
+        torch.ops.eqsat.matmul_epilogue,
     )
 }
 

@@ -12,7 +12,7 @@ from eqsat_fx.kernels.epilogues import parse
 def without_idle_stores(graph: fx.Graph) -> fx.Graph:
     """Cuts each kernel's stores down to those that the graph reads, or that autograd will."""
     ours = (
-        torch.ops.eqsat_fx.matmul_epilogue,
+        torch.ops.eqsat.matmul_epilogue,
         torch.ops.eqsat.fused_matmul,
         torch.ops.eqsat.fused_convolution,
     )

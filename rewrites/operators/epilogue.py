@@ -135,7 +135,7 @@ class MatmulEpilogue(Tiled):
     def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         x, *others = self.matrices(tensors)
         weights, extras = others[: self.products], others[self.products :]
-        return tuple(torch.ops.eqsat_fx.matmul_epilogue(x, weights, extras, self.epilogue))
+        return tuple(torch.ops.eqsat.matmul_epilogue(x, weights, extras, self.epilogue))
 
     def work(self, term: Term) -> Work:
         x, epilogue = term.operands[0], parse(self.epilogue)

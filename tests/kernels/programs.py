@@ -9,7 +9,7 @@ from eqsat_fx.kernels.epilogues import parse
 from eqsat_fx.kernels.triton import launch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() and not launch.interpreting() else "cpu")
-OPERATOR = torch.ops.eqsat_fx.matmul_epilogue.default
+OPERATOR = torch.ops.eqsat.matmul_epilogue.default
 SUBSETS = [kept for n in (1, 2, 3) for kept in combinations(("product", "sum", "result"), n)]
 X, W, B, Y = (2, 9, 20), (20, 35), (35,), (2, 9, 35)
 

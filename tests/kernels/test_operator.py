@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import eqsat_fx
 from eqsat_fx.kernels.epilogues import ARITY, parse
 from eqsat_fx.kernels.triton.functions import FUNCTIONS
 from tests.kernels.calls import MEANINGS, gated, gelu_of_sum, one_step, rand
@@ -105,3 +106,18 @@ def test_mismatched_operands_name_the_cause(change, cause):
     weights, extras = ([x.to(DEVICE) for x in tensors] for tensors in given.values())
     with pytest.raises((ValueError, TypeError), match=cause):
         OPERATOR(rand(5, 3), weights, extras, GELU)
+
+
+def test_a_saved_program_may_call_it_by_its_earlier_name(tmp_path):
+    class Earlier(torch.nn.Module):
+        def forward(self, x, w):
+            return torch.ops.eqsat_fx.matmul_epilogue(x, [w], [], "t0=relu.float32(p0) -> t0")[0]
+
+    x, w = torch.randn(3, 4, requires_grad=True), torch.randn(4, 5)
+    torch.export.save(torch.export.export(Earlier(), (x, w)), tmp_path / "earlier.pt2")
+    program = torch.export.load(tmp_path / "earlier.pt2")
+    assert "eqsat_fx.matmul_epilogue" in program.graph_module.code
+    for module in (program.module(), eqsat_fx.optimize(program, strict=True).module):
+        got, want = module(x, w), (x @ w).relu()
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))

@@ -1,4 +1,4 @@
-"""`torch.ops.eqsat_fx.matmul_epilogue`, as Inductor, autograd, export and CUDA graphs see it."""
+"""`torch.ops.eqsat.matmul_epilogue`, as Inductor, autograd, export and CUDA graphs see it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from eqsat_fx.kernels.triton.autotune import tuning
 from eqsat_fx.kernels.triton.reference import Call
 
 
-@torch.library.custom_op("eqsat_fx::matmul_epilogue", mutates_args=())
+@torch.library.custom_op("eqsat::matmul_epilogue", mutates_args=())
 def matmul_epilogue(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -92,3 +92,11 @@ def _backward(ctx: Any, incoming: list[Tensor | None]) -> tuple[Any, ...]:
 
 
 matmul_epilogue.register_autograd(_backward, setup_context=_save)
+
+# Saved programs may call it by its earlier name.
+_EARLIER = torch.library.Library("eqsat_fx", "FRAGMENT")
+_EARLIER.define(
+    "matmul_epilogue(Tensor x, Tensor[] weights, Tensor[] extras, str epilogue, "
+    "SymInt[]? tile=None) -> Tensor[]"
+)
+_EARLIER.impl("matmul_epilogue", matmul_epilogue, "CompositeImplicitAutograd")

@@ -39,7 +39,7 @@ def trial(problem: Problem) -> Tuning:
     call = made_up(problem)
     ways: dict[Tile | None, Callable[[], Any]] = {}
     # Through the operator, because its dispatch is part of what a graph would pay.
-    operator = torch.ops.eqsat_fx.matmul_epilogue.default
+    operator = torch.ops.eqsat.matmul_epilogue.default
     for tile in launch.tiles(problem)[: 1 if launch.interpreting() else None]:
         way = partial(operator, call.x, call.weights, call.extras, problem.epilogue, list(tile))
         try:

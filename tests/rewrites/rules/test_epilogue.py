@@ -248,7 +248,7 @@ from tests.rebuilt import Optimized
 from eqsat_fx.kernels.triton.source import module
 before = {name for name in sys.modules if name.startswith("triton")}
 Optimized()(lambda x: (x @ x + x).relu())(torch.ones(3, 3))
-torch.ops.eqsat_fx.matmul_epilogue(x := torch.ones(3, 3), [x], [], "t0=relu.float32(p0) -> t0")
+torch.ops.eqsat.matmul_epilogue(x := torch.ones(3, 3), [x], [], "t0=relu.float32(p0) -> t0")
 assert before == {name for name in sys.modules if name.startswith("triton")}
 assert module.cache_info().misses == 0
 """
