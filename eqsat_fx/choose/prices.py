@@ -17,7 +17,7 @@ from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.packing import Pack
 from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.indexed import Copy, View
-from eqsat_fx.rewrites.terms.sizes import Size
+from eqsat_fx.rewrites.terms.sizes import Size, hint
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.saturate.egraph import EGraph
 from eqsat_fx.walk import reached
@@ -91,7 +91,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         for term, step in zip(egraph.terms, egraph.steps, strict=True)
         if term.op.library and (step is None or step.rule.replaces) and not term.is_batched
     }
-    joining = joining_checkpoints(egraph)
+    joining, reads = joining_checkpoints(egraph), _reads_of_each(egraph)
     terms: list[Term] = []
     nodes: list[ENode] = []
     written: dict[int, int] = {}
@@ -116,11 +116,24 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
             margin = PREFERENCE if term.op.is_preferred else margin
             total, label = (FLOOR + cost(term)) * margin, term.op.name
             for copy in _unforeseen_copies(term):
-                total += 0 if freezing and term.facts.frozen else model(copy)
+                times = reads.get(term.eclass, 1) if copy.op == Copy(is_strided=True) else 1
+                total += 0 if freezing and term.facts.frozen else times * model(copy)
         terms.append(term)
         nodes.append(ENode(term.eclass.number, tuple(x.number for x in operands), total, label))
     root = encoded.terms[encoded.graph.output_node()]
     return Priced(CostGraph(nodes, [root.number]), terms, written)
+
+
+def _reads_of_each(egraph: EGraph) -> dict[Term, float]:
+    """How often a loop reads each element of an e-class that it broadcasts.
+
+    A strided operand is read where it lies, and keeps that whole loop from using vectors.
+    """
+    reads: dict[Term, float] = {}
+    for reader in (x for x in egraph.terms if x.op.fusible):
+        for x in (x for x in reader.operands if x.numel != reader.numel):
+            reads[x] = max(reads.get(x, 1), hint(reader.numel) / max(hint(x.numel), 1))
+    return reads
 
 
 def seconds(term: Term, model: CostModel, *, freezing: bool) -> float:

@@ -317,3 +317,18 @@ def test_a_near_miss_of_a_gelu_keeps_its_erf(training):
     assert differences(lambda: (block, mlp_inputs()), rebuilt, training) == []
     steps = " ".join(epilogues(rebuilt))
     assert "gelu" not in steps and ("erf" in steps or rebuilt.operators["erf"])
+
+
+def test_two_products_are_not_interleaved_for_a_loop_that_broadcasts_them(own_matmul):
+    """That loop would run without vectors."""
+
+    def pairs(x, w):
+        both = torch.cat([x[:, None].expand(192, 192, 64), x[None].expand(192, 192, 64)], -1)
+        return F.linear(both, w).tanh()
+
+    rebuilt, args = Rebuilt(), (torch.randn(192, 64), torch.randn(32, 128) / 11)
+    torch.testing.assert_close(rebuilt(pairs)(*args), pairs(*args))
+    (total,) = rebuilt.graphs[0].graph.find_nodes(
+        op="call_function", target=torch.ops.aten.add.Tensor
+    )
+    assert [x.meta["val"].stride(-1) for x in total.all_input_nodes] == [1, 1]
