@@ -2,11 +2,13 @@
 
 import csv
 import os
+import re
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,23 +31,30 @@ class EgglogError(RuntimeError):
 @lru_cache(maxsize=16)
 def _program(rules: tuple[Rule, ...]) -> list[Any]:
     """The commands that declare the language and the rules."""
+    texts = [*_language(tuple(dict.fromkeys(rule.facts for rule in rules if rule.facts)))]
+    texts += (f"(ruleset {phase})" for phase in dict.fromkeys(rule.phase for rule in rules))
+    for number, rule in enumerate(rules):
+        texts += language.searching_rules(number, rule.patterns, rule.phase)
+    # One at a time, since each node of a parsed command holds a copy of its whole source.
+    commands = chain.from_iterable(map(bindings.EGraph().parse_program, texts))
+    return [c for c in commands if not isinstance(c, bindings.RunSchedule)]
+
+
+@lru_cache(maxsize=16)
+def _language(derived: tuple[Callable[[], Iterable[Any]], ...]) -> list[str]:
     sets: dict[str, list[Any]] = defaultdict(list)
     sets["load"] += language.loading_rules()
     sets["retire"] += language.retiring_rules()
     sets["merge"] += language.merging_rules()
     sets["clear"] += language.clearing_rules()
-    for facts in dict.fromkeys(rule.facts for rule in rules if rule.facts):
+    for facts in derived:
         sets["derive"] += facts()
     declarations = egglog.EGraph(save_egglog_string=True)
     declarations.register(language.tagged(egglog.i64(-1), egglog.String("")))
     for name, members in sets.items():
         declarations.run(egglog.ruleset(*members, name=name))
     text = declarations.as_egglog_string.replace(f"{__name__}.", "")
-    text += "".join(f"(ruleset {phase})" for phase in dict.fromkeys(rule.phase for rule in rules))
-    for number, rule in enumerate(rules):
-        text += "".join(language.searching_rules(number, rule.patterns, rule.phase))
-    commands = bindings.EGraph().parse_program(text)
-    return [c for c in commands if not isinstance(c, bindings.RunSchedule)]
+    return re.split(r"\n(?=\()", text)
 
 
 class Matcher:
