@@ -14,6 +14,7 @@ from eqsat_fx.choose.limits import never_much_worse
 from eqsat_fx.choose.prices import Choice, Priced, choose, price
 from eqsat_fx.choose.switches import switched
 from eqsat_fx.encode.encoder import encode
+from eqsat_fx.encode.examples import example_values
 from eqsat_fx.encode.returned import mark_outputs, without_markers
 from eqsat_fx.extract import cost
 from eqsat_fx.fx.emit import Emitter
@@ -121,7 +122,8 @@ class Engine:
         tracer = Tracer(self.fake_mode)
         self.encoded = encode(self.graph, self.egraph, tracer, self.regions, frozen, weights)
         root = self.encoded.terms[self.graph.output_node()]
-        self.analyses[Liveness] = Liveness(root, self.egraph.terms, self.egraph.retired)
+        liveness = self.analyses[Liveness] = Liveness(root, self.egraph.terms, self.egraph.retired)
+        liveness.masks.examples = example_values(self.encoded, self.job.examples)
 
     def price(self) -> Priced:
         model = _cost_model(self)

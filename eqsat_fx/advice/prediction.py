@@ -18,7 +18,6 @@ from eqsat_fx.options import Options
 from eqsat_fx.pipeline import run
 from eqsat_fx.report import Report
 from eqsat_fx.report.verdict import Verdict
-from eqsat_fx.rewrites.setting import DEAD
 
 
 class Lowered(NamedTuple):
@@ -59,7 +58,7 @@ class Call:
             stack.enter_context(torch.set_grad_enabled(self.training))
             stack.enter_context(internals.autocast_as(self.autocast))
             traced = export.lowered(stack, module, fakes, internals.inductor_decompositions())
-        held = dict(module.named_parameters(remove_duplicate=False))
+        held = dict[str, Any](module.named_parameters(remove_duplicate=False))
         held |= dict(module.named_buffers(remove_duplicate=False))
         state = [held[name] for name in (*traced.params_spec, *traced.buffers_spec)]
         graph = traced.graph_module.graph
@@ -79,7 +78,6 @@ class Assumptions:
     call: Call
     options: Options
     freezing: bool = False
-    dead: float = DEAD
 
 
 @dataclass(frozen=True)
@@ -87,32 +85,31 @@ class Prediction:
     verdict: Verdict
     reports: Sequence[Report]
     """One for each stage."""
-    graph: fx.Graph
-    values: Mapping[str, Any]
-    """The last stage's result, and the real values of its inputs, in order."""
 
 
 def predict(assumed: Assumptions) -> Prediction:
     call, options = assumed.call, replace(assumed.options, check=False)
-    common: dict[str, Any] = {"for_inductor": True, "portable": False, "dead": assumed.dead}
-    common |= {"is_whole": call.is_whole, "grad_enabled": call.training}
+    job = Job(call.forward, "forward", for_inductor=True, portable=False, is_whole=call.is_whole)
+    job = replace(job, grad_enabled=call.training)
     reports, lowered = [], None
     if call.training or decomposed(call.forward.graph):
-        inputs = call.forward.graph.find_nodes(op="placeholder")
-        weights = frozenset(inputs[i].name for i in call.weights)
-        job = Job(call.forward, "forward", weights=weights, **common)
+        names = [x.name for x in call.forward.graph.find_nodes(op="placeholder")]
+        first = replace(job, is_preliminary=not call.training)
+        first = replace(first, weights={names[i] for i in call.weights})
         with internals.autocast_as(call.autocast):
-            graph, report = run(replace(job, is_preliminary=not call.training), options)
+            graph, report = run(replace(first, examples=dict(zip(names, call.inputs))), options)
         reports += [report] if call.training or report.rewrites else []
         if report.rewrites:
             lowered = call.lowered(fx.GraphModule(call.forward, graph))
+        if report.verdict and report.verdict.padded is not None:
+            job = replace(job, dead=report.verdict.padded)
     module, values, weights = lowered or call.as_written
-    frozen = {name: values[name] for name in weights} if assumed.freezing else {}
     has_backward = len(module.graph.find_nodes(op="placeholder")) > len(values)
-    job = Job(module, "joint" if has_backward else "inference", weights=weights, **common)
+    job = replace(job, module=module, stage="joint" if has_backward else "inference")
+    frozen = {name: values[name] for name in weights} if assumed.freezing else {}
     with internals.autocast_as({}):
-        graph, report = run(replace(job, frozen=frozen), options)
-    return Prediction(overall([*reports, report]), [*reports, report], graph, values)
+        _, report = run(replace(job, weights=weights, examples=values, frozen=frozen), options)
+    return Prediction(overall([*reports, report]), [*reports, report])
 
 
 def overall(reports: Sequence[Report]) -> Verdict:

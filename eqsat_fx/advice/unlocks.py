@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from eqsat_fx import internals
-from eqsat_fx.advice.padding import dead_share
 from eqsat_fx.advice.prediction import Assumptions, Prediction, predict
 from eqsat_fx.fx.describing import module_path, source_line
 from eqsat_fx.fx.values import value_of
@@ -19,7 +18,7 @@ from eqsat_fx.options import Options
 from eqsat_fx.pipeline import without_collections
 from eqsat_fx.report.records import split_source
 from eqsat_fx.report.verdict import Unlock, Verdict
-from eqsat_fx.rewrites.terms.tensors import is_plain, type_name
+from eqsat_fx.rewrites.terms.tensors import is_plain, storages, type_name
 from eqsat_fx.warning import OptimizationWarning
 
 LEAST_GAIN = 1.03
@@ -42,12 +41,6 @@ class _Trial(NamedTuple):
 def advised(assumed: Assumptions) -> Verdict:
     """The backend's verdict on a call, with its unlocks."""
     base = predict(assumed)
-    if base.verdict.padded is not None:
-        dead = dead_share(base)
-        if dead is None and _is_blocked(base):
-            dead = dead_share(predict(_with(assumed, padding="zero")))
-        if dead is not None:
-            base = predict(assumed := replace(assumed, dead=dead))
     unlocks = []
     for name, other, *advice in _trials(assumed, base):
         verdict = predict(other).verdict
@@ -63,27 +56,20 @@ def _was_in_the_way(returned: Verdict, dropped: Verdict) -> bool:
     return is_needed and dropped.speedup >= LEAST_GAIN * returned.speedup
 
 
-def _with(assumed: Assumptions, **options: Any) -> Assumptions:
-    return replace(assumed, options=replace(assumed.options, **options))
-
-
-def _is_blocked(prediction: Prediction) -> bool:
-    return any(report.blocked for report in prediction.reports)
-
-
 def _trials(assumed: Assumptions, base: Prediction) -> Iterator[_Trial]:
     call, options = assumed.call, assumed.options
 
-    def setting(name: str, option: str, value: object, proviso: str) -> _Trial:
+    def setting(name: str, option: str, value: Any, proviso: str) -> _Trial:
         change = f"options={ {option: value} }".replace("'", '"')
-        return _Trial(name, _with(assumed, **{option: value}), change, proviso)
+        other = replace(assumed, options=replace(options, **{option: value}))
+        return _Trial(name, other, change, proviso)
 
     if not (call.training or assumed.freezing) and call.as_written.weights:
         proviso = "under torch.no_grad(); later changes to the weights are not seen"
         yield _Trial(
             "freezing", replace(assumed, freezing=True), 'options={"freezing": True}', proviso
         )
-    if _is_blocked(base):
+    if any(report.blocked for report in base.reports):
         yield setting("padding", "padding", "zero", "outputs may be zero at padded positions")
     if options.numerics != "fast":
         looser = "rounding" if options.numerics == "exact" else "fast"
@@ -110,12 +96,19 @@ def _without_outputs(assumed: Assumptions) -> Iterator[_Trial]:
         graph.output_node().args = ([copies[x] for x in outputs if x not in nodes],)
         graph.set_codegen(fx.graph.CodeGen())
         call = replace(assumed.call, module=fx.GraphModule(module, graph))
-        place, code = split_source(source_line(nodes[0]))
+        place, code = split_source(source_line(_maker(nodes[0])))
         count = f"{len(nodes)} outputs" if len(nodes) > 1 else "output"
         change = f"do not return the {count} {type_name(value_of(nodes[0]))}"
         change += f" of {place}: {code}" if place else ""
         proviso = "if the caller does not read it: an output must be computed whole, and stored"
         yield _Trial("output", replace(assumed, call=call), change, proviso)
+
+
+def _maker(node: fx.Node) -> fx.Node:
+    """That of the storage which the node holds."""
+    own = set(storages(value_of(node)))
+    earlier = (x for x in node.all_input_nodes if own.intersection(storages(value_of(x))))
+    return next((_maker(x) for x in earlier if x.op.startswith("call")), node)
 
 
 @contextmanager

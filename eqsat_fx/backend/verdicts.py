@@ -99,7 +99,6 @@ def _mended(earlier: _Broken, assumed: Any, verdict: Verdict) -> Unlock | None:
     if not handed:
         return None
     whole = replace(assumed, call=joined(earlier.call, assumed.call, handed))
-    whole = replace(whole, dead=assumed.dead if verdict.padded is None else verdict.padded)
     gain = (earlier.seconds + verdict.after) / predict(whole).verdict.after
     proviso = f"for this graph and the one before it, which ended for: {earlier.reason}"
     change = f"remove the graph break at {earlier.place}"

@@ -37,7 +37,10 @@ class Job:
     """The mode in which a forward graph is entered."""
     weights: Collection[str] = ()
     """The names of inputs that belong to the model, where no compile is there to tell."""
+    examples: Mapping[str, object] = field(default_factory=dict)
+    """The real values of the inputs, by name, where a prediction is for one call."""
     dead: float = DEAD
+    """The share of rows that a mask discards, where no example tells."""
 
     @property
     def has_gradients(self) -> bool:

@@ -6,7 +6,6 @@ from eqsat_fx.encode.returned import is_marker
 from eqsat_fx.fx.describing import module_path, source_line
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.report.records import Blocked, Output
-from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.liveness.analysis import Demands, Liveness
 from eqsat_fx.rewrites.liveness.masks import Role
 from eqsat_fx.rewrites.terms.tensors import type_name
@@ -27,7 +26,7 @@ def blocked(encoded: Encoded, choice: Choice) -> Blocked | None:
         return None
     freed = liveness.supposing({(liveness.root, x): liveness.unpadded[x] for x in padded.values()})
     gained = _skipping(freed) - _skipping(liveness.demands)
-    saving = setting.current().dead * sum(
+    saving = liveness.masks.dead * sum(
         choice.costs[x] for x in choice.written.values() if x.eclass in gained
     )
     if saving <= LEAST_SHARE * sum(choice.costs[x] for x in choice.written.values()):

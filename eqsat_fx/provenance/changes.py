@@ -91,7 +91,7 @@ class Comparison:
         return found
 
     @property
-    def sides(self) -> tuple[list[Term], list[Term]]:
+    def sides(self) -> tuple[Sequence[Term], Sequence[Term]]:
         """The terms of the program, and of the rebuilt graph."""
         before = [term for node, term in self.encoded.terms.items() if node in self.live]
         return before, list(self.choice.chosen.values())

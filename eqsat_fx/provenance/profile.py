@@ -35,7 +35,7 @@ def verdict(stage: str, comparison: Comparison, rewrites: Sequence[Rewrite]) -> 
         kinds=totals(Spent(kinds[x], *both) for x, *both in seconds),
         modules=totals(Spent(blocks[paths[x]], *both) for x, *both in seconds),
         gains=by_rule(_gains(comparison, rewrites, lineage)),
-        padded=setting.current().dead if Liveness.current().has_masks else None,
+        padded=Liveness.current().masks.dead if Liveness.current().has_masks else None,
     )
 
 
@@ -68,7 +68,7 @@ def _parts(term: Term) -> Sequence[Term]:
 def _kind(term: Term) -> str:
     """A node as written is of the kind of its kernel, or else of its last step that computes."""
     parts = sorted(_parts(term), key=lambda x: (x.op.library, x.op.kind != "copies and lookups"))
-    if any(x.op.name == "softmax" for x in parts) and parts[-1].op.library:
+    if any("softmax" in x.op.name for x in parts) and parts[-1].op.library:
         return "attention"  # a call of SDPA that torch spells out
     return kind(parts[-1] if parts else term)
 

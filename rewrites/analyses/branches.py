@@ -153,8 +153,8 @@ def _within(base: Convolution, branch: Branch) -> Indexed:
     image, other = ([*x.images, x.channels, *x.sides] for x in (base, c))
     is_alike = c.x.axes == leaves(other) and base.x.axes == leaves(image)
     is_alike &= sizes_of([c.channels, *c.sides]) == sizes_of([base.channels, *base.sides])
-    for own, theirs in ((c.images, base.images), (c.filters, base.filters)):
-        is_alike &= leaves(own) == leaves(theirs)
+    for ours, theirs in ((c.images, base.images), (c.filters, base.filters)):
+        is_alike &= leaves(ours) == leaves(theirs)
     is_alike &= [leaves([x]) for x in c.pixels] == [leaves([x]) for x in base.pixels]
     is_alike &= (c.groups, c.output_padding) == (base.groups, None)
     where(is_alike, "the convolutions read the image in different ways")

@@ -26,9 +26,11 @@ def _selected(cut: Slice, result: Axes, pixels: Axes) -> _Pixels:
         if axis.size != 1:
             rows, unit = map(extent, around(result, [axis]))
             first, count, step = (quotient(n, unit) for n in (cut.start, cut.length, cut.width))
-            if None not in (first, count) and cut.rows == rows:
+            if first is not None and count is not None and cut.rows == rows:
                 return _Pixels(dim, first, count)
-            steps = quotient(axis.size, step) if type(step) is int else None
+            if type(step) is not int:
+                continue
+            steps = quotient(axis.size, step)
             if steps and first is not None and count == 1 and cut.rows == product((rows, steps)):
                 return _Pixels(dim, first, steps, step)
     raise Refusal("the slice is not along a side")

@@ -16,6 +16,7 @@ from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.laws.widening import Widening
 from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.pointwise import Bias, converted
+from eqsat_fx.rewrites.terms.evaluation import evaluated
 from eqsat_fx.rewrites.terms.indexed import View
 from eqsat_fx.rewrites.terms.term import Term
 
@@ -173,26 +174,11 @@ def _folds_well(made: Iterable[Term]) -> bool:
 def _is_in_range(term: Term, known: dict[Term, torch.Tensor]) -> bool:
     if not term.dtype.is_floating_point:
         return True
-    least, greatest = (abs(x.item()) for x in _value(term, known).aminmax())
+    least, greatest = (abs(x.item()) for x in evaluated(term, known).aminmax())
     limits = torch.finfo(term.dtype)
     if not (least <= limits.max and greatest <= limits.max):
         return False
     if max(least, greatest) >= limits.tiny / limits.eps:
         return True
     # It may be zero by rights, and not by underflow.
-    return not all(_value(x, known).any() for x in term.operands)
-
-
-def _value(term: Term, known: dict[Term, torch.Tensor], depth: int = 32) -> torch.Tensor:
-    """Of a term that depends on frozen weights alone."""
-    term = term if term.number < 0 else term.definition
-    if term.op.name == "original":
-        weight = getattr(term.op, "weight", None)
-        require(type(weight) in (torch.Tensor, torch.nn.Parameter), "the value is not known")
-        assert weight is not None
-        require(not weight.is_meta, "the value is not known")
-        return weight.detach()
-    require(depth and term.op.runnable, "the value is not known")
-    if term not in known:
-        known[term] = term.op.run(*(_value(x, known, depth - 1) for x in term.operands))
-    return known[term]
+    return not all(evaluated(x, known).any() for x in term.operands)

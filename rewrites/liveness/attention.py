@@ -73,7 +73,7 @@ def _by_sequence(
 
     given = packed(queries, parts.q), packed(known, parts.k, parts.v)
     return native.native_result(
-        parts, dims, *given, share=1 if known else 1 - setting.current().dead
+        parts, dims, *given, share=1 if known else 1 - Liveness.current().masks.dead
     )
 
 
@@ -105,9 +105,8 @@ def _in_a_loop(parts: Parts, dims: Dimensions, queries: Rows | None, known: Rows
         recipe.scale, MASKING, recipe.dead_rows, recipe.dropout, bool(queries), bool(known)
     )
     causal = is_hidden_above_diagonal(parts, rows)
-    op = SequenceAttention(
-        shapes, style, 1 - setting.current().dead, causal, recipe.dead_rows != "kernel", recipe.draw
-    )
+    share = 1 - Liveness.current().masks.dead
+    op = SequenceAttention(shapes, style, share, causal, recipe.dead_rows != "kernel", recipe.draw)
     seed = [Term(Seed(recipe.draw))] * bool(recipe.dropout)
     leading = queries.index.axes if queries else [*batch, *rows]
     return Indexed(Term(op, [*terms, *seed]), [*leading, *heads, *group, *values])

@@ -1,17 +1,21 @@
 """Sets of live rows, as unions of masks, and the terms that pack a value to one."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
+import torch
+
 from eqsat_fx import internals
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.conditions import require
+from eqsat_fx.rewrites.conditions import Refusal, require
 from eqsat_fx.rewrites.operators.packing import Live, pack, unpack
 from eqsat_fx.rewrites.operators.pointwise import disjunction
 from eqsat_fx.rewrites.terms.axes import Axes, Axis, Signature, among, extent, leaves, unify, union
+from eqsat_fx.rewrites.terms.evaluation import evaluated
 from eqsat_fx.rewrites.terms.indexed import Indexed
 from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.term import Term
@@ -99,6 +103,18 @@ class Masks:
         self._keys: dict[Term, Hashable] = {}
         self._live: dict[Hashable, Term] = {}
         self._counted: dict[Size, Demand] = {}
+        self.examples: dict[Term, torch.Tensor] = {}
+        """The real values of inputs, where a prediction is for one call."""
+
+    @property
+    def dead(self) -> float:
+        """The share of rows that costs take a mask to discard: the first one's, in an example."""
+        unknown = (x for x in self._masks.values() if x.role is Role.DATA and not x.share)
+        if self.examples and (first := next(unknown, None)):
+            with suppress(Refusal):
+                live = evaluated(first.flags, self.examples).double().mean().item()
+                return 1 - live if live > 0 else setting.current().dead
+        return setting.current().dead
 
     def on(self, flags: Indexed, role: Role, share: float = 0) -> On:
         key = self._key(flags.term)
@@ -119,7 +135,7 @@ class Masks:
             known = setting.current()
             assert known.shape_env is not None
             count = normal(internals.new_count(known.shape_env))
-            known.counts[count] = setting.Count(extent(axes), *_shares(demand))
+            known.counts[count] = setting.Count(extent(axes), *_shares(demand, self.dead))
             flags = reduce(disjunction, [x.flags for x in masks_on(axes, demand)]).arranged(axes)
             self._live[demand] = Term(Live(count, len(known.counts)), [flags])
             self._counted[count] = demand
@@ -131,9 +147,9 @@ class Masks:
         return Rows(masks_on(axes, self._counted[index.term.numel]), axes, index)
 
 
-def _shares(demand: Demand) -> tuple[float, float]:
+def _shares(demand: Demand, dead: float) -> tuple[float, float]:
     """Of the rows that are live: as a rule, and at worst."""
     if unknown := sum(mask.role is Role.DATA and not mask.share for mask, _ in demand):
-        return 1 - setting.current().dead / unknown, 1
+        return 1 - dead / unknown, 1
     known = min(sum(mask.share for mask, _ in demand), 1)
     return known, known

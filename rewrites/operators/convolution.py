@@ -211,10 +211,10 @@ def _convolution(call: Call, x: Shaped, w: Shaped, bias: Shaped | None, *rest: A
             require(type(filters.size) is type(w.shape[0]) is int, "the channels are symbolic")
             group, depth, own = layers = fresh((groups, w.shape[0] // groups, w.shape[1]))
             unify([filters], [group, own])
-        operands = Indexed(x.term, [images, channels, *sides]), Indexed(w.term, [*layers, *taps])
+        left, right = Indexed(x.term, [images, channels, *sides]), Indexed(w.term, [*layers, *taps])
         extra = tuple((list(extra) * rank)[:rank]) if transposed else None
         axes = [filters], channels, depth, sides, taps, pixels
-        y = Convolution(*operands, *axes, windows, groups, extra).value()
+        y = Convolution(left, right, *axes, windows, groups, extra).value()
     return (add(y, Indexed(bias.term, [filters])) if bias else y).arranged(dims)
 
 

@@ -366,7 +366,7 @@ def _rounds_up(call: Call, x: Shaped, windows: Sequence[Window], ceil_mode: bool
 def _average(call: Call, x: Shaped, size: Any, stride: Any, padding: Any, *rest: Any) -> Term:
     ceil_mode, counts_padding, divisor = rest
     windows = windows_of(_rank(call), size, stride or size, padding, [1])
-    settings = windows, _rounds_up(call, x, windows, ceil_mode), counts_padding, divisor
+    settings: Any = windows, _rounds_up(call, x, windows, ceil_mode), counts_padding, divisor
     return _on_last(call, x, Average(*_shapes(call, x, len(windows)), *settings))
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.linearity import uniform
 from eqsat_fx.rewrites.analyses.ranges import bounds
-from eqsat_fx.rewrites.conditions import where, worth
+from eqsat_fx.rewrites.conditions import Refusal, where, worth
 from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family
 from eqsat_fx.rewrites.operators.constants import number
@@ -76,8 +76,8 @@ def sort_only_the_top(part: Term[Slice], ranked: Term[Sorted]) -> Equalities:
     (x,), row = f.operands, leaves(f.coupled)
     before, after = around(x.axes, row)
     start, stop = (quotient(n, extent(after)) for n in (cut.start, cut.stop))
-    is_along = cut.rows == extent(before) and start is not None and stop is not None
-    where(is_along, "the slice is not along the sorted axis")
+    if cut.rows != extent(before) or start is None or stop is None:
+        raise Refusal("the slice is not along the sorted axis")
     is_last = hint(start) > hint(normal(extent(row) - stop))
     count = normal(extent(row) - start) if is_last else stop
     where(type(count) is int, "the number that is read is symbolic")

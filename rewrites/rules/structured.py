@@ -40,10 +40,10 @@ _SHORT_SUM = 1024
 
 
 class Indicator(NamedTuple):
-    """A matrix that is 0 but where the place along `columns` is `index`."""
+    """A matrix that is 0 but where the place along `columns` is `place`."""
 
     columns: Axes
-    index: Indexed
+    place: Indexed
     value: Indexed | None = None
     """What it holds there, if that is not 1."""
 
@@ -54,13 +54,13 @@ def _is_places(x: Indexed) -> bool:
 
 def _indicator(x: Indexed, term: Term, summed: Axes) -> Indicator:
     if isinstance(term.op, Scatter):
-        base, index, value = term.operands
-        is_one_hot = number(Indexed(base)) == 0 and number(Indexed(value)) == 1
+        base, written, one = term.operands
+        is_one_hot = number(Indexed(base)) == 0 and number(Indexed(one)) == 1
         shape, dim = term.op.shape, term.op.dim % len(term.op.shape)
         where(is_one_hot and term.op.written == (*shape[:dim], 1, *shape[dim + 1 :]), _DENSE)
         unify(x.axes, dims := fresh(shape))
         where(not without([dims[dim]], summed), "the one-hot axis is not summed")
-        return Indicator([dims[dim]], Indexed(index, without(dims, [dims[dim]])))
+        return Indicator([dims[dim]], Indexed(written, without(dims, [dims[dim]])))
     where(term.op.name in ("cast", "where", "eq"), _DENSE)
     first, *others = (y.resolved() for y in x.open(term).operands)
     if term.op.name == "eq":

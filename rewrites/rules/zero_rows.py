@@ -43,7 +43,7 @@ def skip_zero_gradients(product: Term) -> Term:
         Tiled.signed(groups, [a, b]),
         1,
         rows,
-        1 - setting.current().dead,
+        1 - Liveness.current().masks.dead,
         has_faster_onednn(product),
     )
     return Indexed(Term(op, [a.term, b.term]), groups.result).arranged(result)

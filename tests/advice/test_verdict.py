@@ -160,3 +160,12 @@ def test_advice_that_fails_costs_a_warning(monkeypatch):
     with pytest.warns(eqsat_fx.OptimizationWarning, match="cannot predict.*ZeroDivisionError"):
         report = eqsat_fx.explain(sines, torch.randn(64, 64))
     assert report.rewrites and report.verdict.unlocks is None
+
+
+def test_ignored_labels_are_counted_behind_an_operator_that_has_no_terms():
+    def loss(x, w, labels):
+        return F.cross_entropy(x.tanh() @ w, F.pad(labels, (0, 1), value=-100)[1:])
+
+    labels = torch.randint(512, (256,)).masked_fill(torch.arange(256) < 192, -100)
+    args = torch.randn(256, 64, requires_grad=True), torch.randn(64, 512), labels
+    assert explained(loss, *args).verdict.padded == 0.75

@@ -1,0 +1,21 @@
+"""The real value of a term that depends on known inputs alone."""
+
+import torch
+
+from eqsat_fx.rewrites.conditions import require
+from eqsat_fx.rewrites.terms.term import Term
+
+
+def evaluated(term: Term, known: dict[Term, torch.Tensor], depth: int = 32) -> torch.Tensor:
+    """From frozen weights, and from the values in `known`, to which it adds."""
+    term = term if term.number < 0 else term.definition
+    if term.op.name == "original":
+        given = known.get(term, getattr(term.op, "weight", None))
+        require(type(given) in (torch.Tensor, torch.nn.Parameter), "the value is not known")
+        assert given is not None
+        require(not given.is_meta, "the value is not known")
+        return given.detach()
+    require(depth and term.op.runnable, "the value is not known")
+    if term not in known:
+        known[term] = term.op.run(*(evaluated(x, known, depth - 1) for x in term.operands))
+    return known[term]
