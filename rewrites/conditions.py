@@ -3,6 +3,8 @@
 Each message completes the sentence "Not applied because ...", and users see it.
 """
 
+REFUSED = 'it could lose accuracy, which numerics="fast" allows'
+
 
 class Refusal(Exception):  # noqa: N818
     """A condition failed."""

@@ -10,8 +10,7 @@ import torch
 from eqsat_fx.internals import OpOverload
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.linearity import ARITHMETIC, uniform
-from eqsat_fx.rewrites.conditions import where, worth
-from eqsat_fx.rewrites.laws.losses import REFUSED
+from eqsat_fx.rewrites.conditions import REFUSED, where, worth
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, contract
 from eqsat_fx.rewrites.operators.convolution import Convolution, Convolve

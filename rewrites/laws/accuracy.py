@@ -10,8 +10,8 @@ from dataclasses import replace
 import torch
 
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.conditions import Refusal, require
-from eqsat_fx.rewrites.laws.losses import REFUSED, Loss
+from eqsat_fx.rewrites.conditions import REFUSED, Refusal, require
+from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.laws.widening import Widening
 from eqsat_fx.rewrites.operators.gather import Gather

@@ -2,8 +2,6 @@
 
 from enum import Flag, auto
 
-REFUSED = 'it could lose accuracy, which numerics="fast" allows'
-
 
 class Loss(Flag):
     NONE = 0

@@ -6,8 +6,7 @@ import torch
 
 from eqsat_fx.rewrites.analyses.demand import is_needed
 from eqsat_fx.rewrites.analyses.linearity import ARITHMETIC
-from eqsat_fx.rewrites.conditions import require
-from eqsat_fx.rewrites.laws.losses import REFUSED
+from eqsat_fx.rewrites.conditions import REFUSED, require
 from eqsat_fx.rewrites.operators.constants import Constant, constant
 from eqsat_fx.rewrites.operators.contraction import Contract
 from eqsat_fx.rewrites.operators.convolution import Convolve

@@ -17,9 +17,9 @@ from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.analyses.biases import is_bias
 from eqsat_fx.rewrites.analyses.chains import Chain, readers_of
 from eqsat_fx.rewrites.attention.partial import Scores
-from eqsat_fx.rewrites.conditions import Refusal, where, worth
+from eqsat_fx.rewrites.conditions import REFUSED, Refusal, where, worth
 from eqsat_fx.rewrites.laws.language import EClass, member, operand, tagged
-from eqsat_fx.rewrites.laws.losses import REFUSED, Loss
+from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Equalities, Example, Family, Match
 from eqsat_fx.rewrites.operators.constants import number
 from eqsat_fx.rewrites.operators.contraction import Contract, on_pixels, plan

@@ -7,7 +7,8 @@ from torch._inductor import config
 
 import eqsat_fx
 from bench.accuracy import measured
-from eqsat_fx.rewrites.laws.losses import REFUSED, Loss
+from eqsat_fx.rewrites.conditions import REFUSED
+from eqsat_fx.rewrites.laws.losses import Loss
 from eqsat_fx.rewrites.laws.rule import Example, Family
 from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.terms.patterns import match, named
