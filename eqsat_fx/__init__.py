@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from eqsat_fx.api.exploring import explore
     from eqsat_fx.api.optimizing import Result, optimize
     from eqsat_fx.backend import reports
+    from eqsat_fx.backend.enabling import enable
     from eqsat_fx.kernels.cpu.native.buffers import release_memory
     from eqsat_fx.report import Report
     from eqsat_fx.rewrites.laws.equations import rule
@@ -26,6 +27,7 @@ _HOMES = {
     "Report": "report",
     "Result": "api.optimizing",
     "Target": "rewrites.target",
+    "enable": "backend.enabling",
     "explain": "api.explaining",
     "explore": "api.exploring",
     "local_target": "rewrites.target.local",
@@ -40,6 +42,7 @@ __all__ = [
     "Report",
     "Result",
     "Target",
+    "enable",
     "explain",
     "explore",
     "local_target",

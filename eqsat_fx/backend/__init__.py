@@ -6,6 +6,7 @@ moved costs a warning and not the program.
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -33,11 +34,21 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    options = options or {}
+    return compiled(module, example_inputs, mode, options or {}, {})
+
+
+def compiled(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None,
+    options: Mapping[str, Any],
+    keywords: Mapping[str, Any],
+) -> Callable[..., Any]:
+    """`keywords` are those of a call that was meant for Inductor."""
     try:
         from eqsat_fx.backend.handover import Moved
 
-        compiler = _compiler(module, mode, options)
+        compiler = _compiler(module, mode, options, keywords)
     except MOVED as error:
         return _uncompiled(module, error, options)
     try:
@@ -46,24 +57,38 @@ def backend(
         return _uncompiled(module, moved.__cause__ or moved, options)
 
 
-log_while_tracing(backend)
+log_while_tracing(lambda each: each is backend)
 
 
-def _compiler(
-    module: fx.GraphModule, mode: str | None, options: Mapping[str, Any]
-) -> Callable[[Sequence[Any]], Callable[..., Any]]:
-    import eqsat_fx.kernels  # noqa: F401  (a graph from the cache may call them)
-    from eqsat_fx.backend.handover import Handover
-    from eqsat_fx.backend.head_start import HeadStart
+def split(options: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Ours, checked, and Inductor's."""
     from eqsat_fx.internals import inductor
 
     theirs = {k: v for k, v in options.items() if k not in NAMES and inductor.has_option(k)}
     given = {name: value for name, value in options.items() if name not in theirs}
-    ours = Options.of(given, inductor.option_names() if len(given.keys() - NAMES) else ())
+    return Options.of(given, inductor.option_names() if len(given.keys() - NAMES) else ()), theirs
+
+
+def _compiler(
+    module: fx.GraphModule,
+    mode: str | None,
+    options: Mapping[str, Any],
+    keywords: Mapping[str, Any],
+) -> Callable[[Sequence[Any]], Callable[..., Any]]:
+    import eqsat_fx.kernels  # noqa: F401  (a graph from the cache may call them)
+    from eqsat_fx.backend.checkpoints import extents
+    from eqsat_fx.backend.handover import Handover
+    from eqsat_fx.backend.head_start import HeadStart
+    from eqsat_fx.internals import inductor
+
+    ours, theirs = split(options)
     if ours.verify:
         from eqsat_fx.checks.verify import checked_on_first_call
-    compilation = Compilation(module, ours)
-    context = compilation.may_redraw, compilation.is_whole
+    is_package = inductor.compiles_a_package()
+    if ours.verify and is_package:
+        raise ValueError("verify needs a first call in Python, which AOTInductor does not make")
+    compilation = Compilation(module, ours, portable=is_package)
+    context = compilation.may_redraw, compilation.is_whole, is_package, extents(module.graph)
     handover = Handover(_identity(compilation.options, *context), compilation.go_without)
     head_start = HeadStart(compilation)
 
@@ -78,13 +103,14 @@ def _compiler(
 
     compile_graph = handover.prepared(
         inductor.settings(mode, theirs),
+        keywords,
         forward=partial(stage, compilation.forward_stage),
         joint=partial(stage, compilation.joint_stage),
         accurate=ours.numerics != "fast",
         keeps_buffers=compilation.keeps_buffers,
     )
 
-    is_watched = not compilation.training and may_drop(module.graph)
+    is_watched = not (compilation.training or is_package) and may_drop(module.graph)
 
     def compiler(example_inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
@@ -106,7 +132,12 @@ def _uncompiled(
     module: fx.GraphModule, error: BaseException, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
     """Inductor alone is no way out, since it is wrong in the cases that we keep it from."""
-    reason = tell("runs a graph uncompiled", error, strict=bool(options.get("strict")))
+    strict = bool(options.get("strict"))
+    with suppress(*MOVED):
+        from eqsat_fx.internals.inductor import compiles_a_package
+
+        strict |= compiles_a_package()  # which cannot be left uncompiled
+    reason = tell("runs a graph uncompiled", error, strict=strict)
     REPORTS.append(Report("uncompiled", declined=reason, failed=True))
     module.recompile()
     return module.forward

@@ -36,13 +36,15 @@ def tell(outcome: str, error: BaseException, *, strict: bool) -> str:
 class Compilation:
     """The two stages of one Dynamo graph."""
 
-    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+    def __init__(self, module: fx.GraphModule, options: Options, portable: bool = False) -> None:
+        """A `portable` result runs without Python, so it calls none of our operators."""
         from eqsat_fx import internals
-        from eqsat_fx.fx.values import main_device, value_of
+        from eqsat_fx.fx.values import main_device, value_key, value_of
         from eqsat_fx.rewrites.target.local import target_for
         from eqsat_fx.rewrites.terms.tensors import tensors_in
 
-        self.module = module
+        self.module, self.portable = module, portable
+        self._is_dynamos = any(value_key(x) == "example_value" for x in module.graph.nodes)
         self.original = (
             fx.GraphModule(module, internals.copy_graph(module.graph)) if options.verify else module
         )
@@ -50,8 +52,10 @@ class Compilation:
             self.device = main_device(module.graph)
             self.target = target_for(self.device, options.described, runs_here=True)
         self.options = replace(options, target=self.target)
-        self.keeps_buffers = self.device.type == "cpu" and "native" in self.target.kernels
-        self.grad_enabled = torch.is_grad_enabled()
+        has_native = self.device.type == "cpu" and "native" in self.target.kernels
+        self.keeps_buffers = has_native and not portable
+        self._is_exported = portable and not self._is_dynamos
+        self.grad_enabled = torch.is_grad_enabled() and not self._is_exported
         self.training = self.grad_enabled and any(
             t.requires_grad
             for t in tensors_in([value_of(x) for x in module.graph.output_node().all_input_nodes])
@@ -88,9 +92,24 @@ class Compilation:
             x.target is internals.SET_GRAD for x in graph.nodes
         )
         is_wanted = self.training or (_decomposed(graph) and not switches)
-        if is_wanted and graph.owning_module is self.module:
+        # In any other graph, the example values may be missing or stale.
+        has_values = self._is_dynamos or self._is_exported
+        if is_wanted and has_values and graph.owning_module is self.module:
             with internals.autocast_as(self.autocast):
-                self._optimize(self.module, "forward")
+                self._through_checkpoints()
+
+    def _through_checkpoints(self) -> None:
+        from eqsat_fx.backend import checkpoints
+
+        module, written = self.module, self.module.graph
+        opened = checkpoints.opened(written) if self.training else written
+        if opened is written:
+            return self._optimize(module, "forward")
+        module.graph = opened
+        self._optimize(module, "forward")
+        if module.graph is opened:
+            module.graph = written
+        checkpoints.keep_counts(module.graph)
 
     def joint_stage(self, graph: fx.Graph) -> None:
 
@@ -110,11 +129,12 @@ class Compilation:
         try:
             from eqsat_fx import internals
             from eqsat_fx.fx.emit import EMITTED
+            from eqsat_fx.fx.values import main_device
             from eqsat_fx.inputs.job import Job  # slow to import, and idle on a cache hit
             from eqsat_fx.pipeline import attempt  # slow to import, and idle on a cache hit
             from eqsat_fx.rebuild.branches import is_branch
 
-            waits = not internals.records_cuda_graphs()
+            waits = not internals.records_cuda_graphs(main_device(module.graph))
             redraws = self.may_redraw and not internals.draws_as_eager()
             frozen = _frozen(module.graph) if stage == "inference" else {}
         except MOVED as error:
@@ -124,7 +144,7 @@ class Compilation:
             return
         if EMITTED in module.meta or is_branch(module.graph):
             return
-        job = Job(module, stage, for_inductor=True, portable=False, frozen=frozen)
+        job = Job(module, stage, for_inductor=True, portable=self.portable, frozen=frozen)
         job = replace(job, may_wait=waits, may_redraw=redraws, is_whole=self.is_whole)
         job = replace(job, grad_enabled=self.grad_enabled)
         job = replace(job, is_preliminary=stage == "forward" and not self.training)

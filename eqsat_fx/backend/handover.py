@@ -79,6 +79,12 @@ def owner(graph: fx.Graph) -> fx.GraphModule:
     return graph.owning_module
 
 
+def is_handed_over(patches: Mapping[str, Any]) -> bool:
+    """True for a call of Inductor that has our passes: ours, or one that it makes of itself."""
+    hook = "joint_custom_pre_pass"
+    return isinstance(patches.get(hook, getattr(config, hook, None)), Pass)
+
+
 def multiplies(graph: fx.Graph) -> bool:
     aten = torch.ops.aten
     products = aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution
@@ -107,14 +113,19 @@ class Handover:
     def prepared(
         self,
         patches: Mapping[str, Any],
+        given: Mapping[str, Any],
         *,
         forward: Run,
         joint: Run,
         accurate: bool,
         keeps_buffers: bool,
     ) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
-        """The compiler. Whatever it needs of torch before our passes run is looked up here."""
+        """The compiler. Whatever it needs of torch before our passes run is looked up here.
+
+        `given` holds the keywords of a call that was meant for Inductor itself.
+        """
         compile_fx = inductor.compiler()
+        patches = {**patches, **(given.get("config_patches") or {})}
         matching = patches.get("pattern_matcher", config.pattern_matcher)
 
         def before_patterns(graph: fx.Graph) -> None:
@@ -161,10 +172,11 @@ class Handover:
         if keeps_buffers and getattr(config, inductor.SCHEDULER_HOOK, "absent") is None:
             patches.setdefault(inductor.SCHEDULER_HOOK, BeforeGeneration())
         with config.patch(patches):
-            table = decompositions()
-        keywords: dict[str, Any] = {"config_patches": patches, "decompositions": table}
+            table = decompositions(given.get("decompositions"))
+        keywords = {**given, "config_patches": patches, "decompositions": table}
         # The backward is lowered later, outside of `_compile`.
-        keywords["inner_compile"] = _collecting_seldom()(inductor.lowering_compiler())
+        lower = given.get("inner_compile") or inductor.lowering_compiler()
+        keywords["inner_compile"] = _collecting_seldom()(lower)
         inspect.signature(compile_fx).bind(None, None, **keywords)
         return partial(self._compile, partial(compile_fx, **keywords))
 
@@ -222,5 +234,8 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    return shielded(internals.inductor_decompositions())
+def decompositions(
+    given: Mapping[Any, Callable[..., Any]] | None = None,
+) -> dict[Any, Callable[..., Any]]:
+    """A caller's own table is a plain one, so that it still keys the caches."""
+    return shielded(internals.inductor_decompositions()) if given is None else {**shielded(given)}

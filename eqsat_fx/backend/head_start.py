@@ -14,6 +14,7 @@ from torch import fx
 
 from eqsat_fx.backend.compilation import Compilation
 from eqsat_fx.backend.generation import makes_large_buffers
+from eqsat_fx.backend.replays import bodies
 from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
 from eqsat_fx.kernels.cpu.native.build import TYPES, begin_building
@@ -34,8 +35,9 @@ class HeadStart:
 
     def begin(self, graph: fx.Graph) -> None:
         compilation = self._compilation
-        is_worth_it = len(graph.nodes) >= LEAST_NODES and compilation.device.type == "cpu"
-        if HeadStart._has_probed or not is_worth_it:
+        size = sum(len(x.nodes) for x in (graph, *bodies(graph)))
+        is_worth_it = size >= LEAST_NODES and compilation.device.type == "cpu"
+        if HeadStart._has_probed or compilation.portable or not is_worth_it:
             return
         HeadStart._has_probed = True
         self._threads = ThreadPoolExecutor(1 if (os.cpu_count() or 1) <= 2 else 2)  # a core is ours
@@ -63,7 +65,7 @@ def _attention_dtypes(graph: fx.Graph) -> set[torch.dtype]:
             # With dropout, torch spells it out in float32 at least.
             drops = call.kwargs.get("dropout_p", call.args[4] if len(call.args) > 4 else 0)
             found.append(torch.promote_types(dtype, torch.float32) if drops else dtype)
-    return {x for x in TYPES if x in found}
+    return {x for x in TYPES if x in found}.union(*map(_attention_dtypes, bodies(graph)))
 
 
 def _scores(softmax: fx.Node) -> fx.Node:

@@ -6,11 +6,12 @@ from contextlib import suppress
 from eqsat_fx.warning import MOVED
 
 
-def log_while_tracing(backend: object) -> None:
+def log_while_tracing(is_ours: Callable[[object], bool]) -> None:
+    """For the backends that pass the test."""
     with suppress(*MOVED):  # the graph then ends there, as it does for Inductor
         from eqsat_fx.internals.dynamo import on_logger_call
 
-        on_logger_call(backend, _logged_once)
+        on_logger_call(is_ours, _logged_once)
 
 
 def _logged_once(method: Callable[..., object], arguments: list[object]) -> bool:

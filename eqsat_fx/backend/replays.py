@@ -8,6 +8,7 @@ drawn random numbers without gradients, its training graphs keep Inductor's gene
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,10 +31,19 @@ def draws_of(code: CodeType | None) -> Draws:
     return Draws() if code is None else _KNOWN.setdefault(code, Draws())
 
 
+def bodies(graph: fx.Graph) -> list[fx.Graph]:
+    """Those of its higher-order operators, such as checkpoints."""
+    named = (
+        attrgetter(str(x.target))(graph.owning_module) for x in graph.find_nodes(op="get_attr")
+    )
+    return [x.graph for x in named if isinstance(x, fx.GraphModule)]
+
+
 def may_drop(graph: fx.Graph) -> bool:
     names = (getattr(node.target, "__name__", "") for node in graph.nodes)
     has_modules = bool(graph.find_nodes(op="call_module"))
-    return has_modules or any("dropout" in name or "attention" in name for name in names)
+    drops = has_modules or any("dropout" in name or "attention" in name for name in names)
+    return drops or any(map(may_drop, bodies(graph)))
 
 
 def watched(compiled: Callable[..., Any], draws: Draws, device: torch.device) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from eqsat_fx.choose.checkpoints import is_recomputed
+from eqsat_fx.choose.checkpoints import checkpoint_of, is_recomputed
 from eqsat_fx.encode.original import Original
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.rewrites.operators.contraction import Contract
@@ -39,6 +39,7 @@ class Buffer:
 class _Step:
     term: Term
     reads: list["_Step"]
+    checkpoint: int | None = None
     is_stored: bool = False
     held: list[Buffer] = field(default_factory=list)
     """What must be in memory for the value to be read."""
@@ -54,7 +55,9 @@ def buffers(schedule: Mapping[Term, fx.Node], *, freezing: bool) -> list[Buffer]
                 x.is_stored = True
     readers = Counter(x for step in steps for x in set(step.reads))
     found: list[Buffer] = []
-    saved: dict[Buffer, None] = {}
+    saved: dict[Buffer, int] = {}
+    """Until which step. What a checkpoint saves is there only while its own backward runs."""
+    ends = {step.checkpoint: now for now, step in enumerate(steps)} | {None: len(steps)}
     for now, step in enumerate(steps):
         term, read = step.term, list(dict.fromkeys(b for x in step.reads for b in x.held))
         if (freezing and term.facts.frozen) or _is_input(term):
@@ -69,11 +72,12 @@ def buffers(schedule: Mapping[Term, fx.Node], *, freezing: bool) -> list[Buffer]
             # A loop writes over an operand that is read for the last time.
             step.held = [Buffer(term, now + is_loop(term), now + is_loop(term))]
             found += step.held + [Buffer(term, now, now, is_scratch=True)] * term.op.library
-        saved.update(dict.fromkeys(_saved_by(step)))
+        saved |= {x: max(saved.get(x, 0), ends[step.checkpoint]) for x in _saved_by(step)}
+        saved |= dict.fromkeys(_entering(step), len(steps))
     # The backward meets the steps in reverse, so a gradient lives between the same two.
     gradients = [Buffer(x.term, x.first, x.last) for x in saved if x.term.requires_grad]
-    for buffer in saved:
-        buffer.last = len(steps)
+    for buffer, last in saved.items():
+        buffer.last = max(buffer.last, last)
     return found + gradients
 
 
@@ -115,6 +119,13 @@ def _saved_by(step: _Step) -> list[Buffer]:
     return [buffer for x in (*kept, *[step] * (term.dtype is None)) for buffer in x.held]
 
 
+def _entering(step: _Step) -> list[Buffer]:
+    """What a checkpoint is computed again from."""
+    if step.checkpoint is None or not step.term.requires_grad:
+        return []
+    return [buffer for x in step.reads if x.checkpoint != step.checkpoint for buffer in x.held]
+
+
 def _steps(schedule: Mapping[Term, fx.Node]) -> list[_Step]:
     """What a checkpoint computes again is there twice."""
     steps: list[_Step] = []
@@ -123,8 +134,8 @@ def _steps(schedule: Mapping[Term, fx.Node]) -> list[_Step]:
     dropped: dict[Term, int] = {}
     in_backward = False
 
-    def run(term: Term) -> None:
-        latest[term.eclass] = _Step(term, [latest[x] for x in term.operands if x in latest])
+    def run(term: Term, within: int | None = None) -> None:
+        latest[term.eclass] = _Step(term, [latest[x] for x in term.operands if x in latest], within)
         steps.append(latest[term.eclass])
 
     def missing(term: Term) -> list[Term]:
@@ -145,7 +156,7 @@ def _steps(schedule: Mapping[Term, fx.Node]) -> list[_Step]:
                     dropped.pop(x, None)  # it passes from one checkpoint to a later one
             if is_recomputed(place):
                 dropped[term.eclass] = len(steps)
-        run(term)
+        run(term, checkpoint_of(place))
     return steps
 
 

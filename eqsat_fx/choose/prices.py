@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from eqsat_fx.choose.checkpoints import joining_checkpoints
+from eqsat_fx.choose.checkpoints import joining_checkpoints, recomputed_losses
 from eqsat_fx.encode.encoder import Encoded
 from eqsat_fx.encode.original import Original
 from eqsat_fx.extract.cost import CostModel
@@ -91,7 +91,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         for term, step in zip(egraph.terms, egraph.steps, strict=True)
         if term.op.library and (step is None or step.rule.replaces) and not term.is_batched
     }
-    joining = joining_checkpoints(egraph)
+    barred = joining_checkpoints(egraph) | recomputed_losses(egraph)
     terms: list[Term] = []
     nodes: list[ENode] = []
     written: dict[int, int] = {}
@@ -105,7 +105,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         elif not term.op.runnable or (term in egraph.retired and not term.is_batched):
             # A batch's operand may have other members than the view that its reader absorbed.
             continue
-        elif term in joining or (isinstance(term.op, Pack) and MOVED in term.marks):
+        elif term in barred or (isinstance(term.op, Pack) and MOVED in term.marks):
             continue
         elif not term.facts.backward and any(x.facts.backward for x in operands):
             continue

@@ -6,14 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torch import fx
 
+from eqsat_fx.choose.checkpoints import is_recomputed
 from eqsat_fx.encode.encoder import Encoded
 from eqsat_fx.encode.original import Original
 from eqsat_fx.fx.symbols import counted
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.operators.packing import Live
+from eqsat_fx.rewrites.operators.gather import Gather
+from eqsat_fx.rewrites.operators.packing import Live, Pack
+from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.sizes import Size, counts_in
 from eqsat_fx.rewrites.terms.term import Term
 from eqsat_fx.walk import reached
+
+_PARTS = Pack, Slice, Gather
 
 
 def scheduled(
@@ -31,7 +36,9 @@ def scheduled(
     reads = _after_counts(chosen, reads) if setting.current().counts else reads
     root = encoded.terms[encoded.graph.output_node()].eclass
     needed = {chosen[eclass]: reads[eclass] for eclass in reached([root], reads.__getitem__)}
-    places = _places(chosen, origins, position)
+    is_checkpointed = setting.current().differentiable and any(map(is_recomputed, position))
+    wholes = _wholes(encoded, chosen, origins) if is_checkpointed else {}
+    places = _places(chosen, origins, position, wholes)
     return {term: places[term.eclass] for term in _in_order(encoded, needed, places, position)}
 
 
@@ -53,8 +60,30 @@ def _counted(term: Term) -> Iterable[Size]:
     return [term.numel] * isinstance(term.op, Live)
 
 
+def _wholes(
+    encoded: Encoded, chosen: Mapping[Term, Term], origins: Sequence[fx.Node]
+) -> dict[Term, fx.Node]:
+    """For a part of a value that is computed without the rest, the node of the whole.
+
+    Its term was made for the last reader, yet it belongs in the checkpoint of the whole.
+    """
+    found: dict[Term, fx.Node] = {}
+    for eclass, term in chosen.items():
+        whole = eclass
+        while isinstance(whole.op, _PARTS) and whole.operands[0].eclass.number < whole.number:
+            whole = whole.operands[0].eclass
+        node = origins[whole.number]
+        is_at_home = node.op.startswith("call") and node not in encoded.regions.away
+        if whole is not eclass and is_at_home and not isinstance(term.op, _PARTS):
+            found[eclass] = node
+    return found
+
+
 def _places(
-    chosen: Mapping[Term, Term], origins: Sequence[fx.Node], position: Mapping[fx.Node, int]
+    chosen: Mapping[Term, Term],
+    origins: Sequence[fx.Node],
+    position: Mapping[fx.Node, int],
+    wholes: Mapping[Term, fx.Node],
 ) -> dict[Term, fx.Node]:
     """The node whose place and tags each e-class takes. `chosen` lists operands first.
 
@@ -67,7 +96,7 @@ def _places(
         if isinstance(term.op, Original):
             places[eclass] = own
             continue
-        candidates = own, origins[eclass.number], places.get(eclass, own)
+        candidates = own, origins[eclass.number], places.get(eclass, own), wholes.get(eclass, own)
         place = places[eclass] = min(candidates, key=position.__getitem__)
         for x in term.operands:
             places[x] = min(places.get(x, place), place, key=position.__getitem__)

@@ -201,10 +201,10 @@ def parameters(graph: fx.Graph) -> set[fx.Node]:
     return {inputs[i] for i in known.static_input_indices} if known else set()
 
 
-def records_cuda_graphs() -> bool:
+def records_cuda_graphs(device: torch.device) -> bool:
     from torch._inductor import config
 
-    return config.triton.cudagraphs
+    return config.triton.cudagraphs and device.type != "cpu"
 
 
 def draws_as_eager() -> bool:

@@ -11,8 +11,10 @@ import torch
 from torch import fx
 
 
-def on_logger_call(backend: object, handle: Callable[[Any, list[Any]], bool]) -> None:
-    """While Dynamo traces for `backend`, offers `handle` each logger's method with its arguments.
+def on_logger_call(
+    is_ours: Callable[[object], bool], handle: Callable[[Any, list[Any]], bool]
+) -> None:
+    """While Dynamo traces for our backend, offers `handle` each logger's method with its arguments.
 
     A call that it takes is left out of the graph. Any other ends the graph, as ever.
     """
@@ -22,13 +24,21 @@ def on_logger_call(backend: object, handle: Callable[[Any, list[Any]], bool]) ->
     usual = LoggingLoggerVariable.call_method
 
     def call_method(logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        is_ours = getattr(tx.output.compiler_fn, "compiler_fn", None) is backend
-        if is_ours and not kwargs and all(x.is_python_constant() for x in args):
+        backend = getattr(tx.output.compiler_fn, "compiler_fn", tx.output.compiler_fn)
+        if is_ours(backend) and not kwargs and all(x.is_python_constant() for x in args):
             if handle(getattr(logger.value, name, None), [x.as_python_constant() for x in args]):
                 return ConstantVariable.create(None)
         return usual(logger, tx, name, args, kwargs)
 
     LoggingLoggerVariable.call_method = call_method  # type: ignore[method-assign, assignment]
+
+
+def is_inductor(backend: object) -> bool:
+    return getattr(backend, "__name__", None) in ("inductor", "aotinductor")
+
+
+def forget_compiled_code() -> None:
+    torch._dynamo.reset_code_caches()
 
 
 def _translator() -> Any:
@@ -47,7 +57,7 @@ def guard_on(owner: object, attribute: str) -> None:
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, GlobalSource
 
-    if translator := _translator():
+    if (translator := _translator()) and torch._guards.TracingContext.try_get():
         name = translator.output.install_global_by_id("__eqsat", owner)
         source = AttrSource(GlobalSource(name), attribute)
         install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
@@ -66,3 +76,12 @@ def is_whole_call(module: fx.GraphModule) -> bool:
     callers = takewhile(lambda name: Path(name).name != "convert_frame.py", reversed(files))
     own = Path(torch.__file__).parent
     return not _translator() or all(Path(name).is_relative_to(own) for name in callers)
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    return node.op == "call_function" and str(node.target) == "tag_activation_checkpoint"
+
+
+def has_policy(body: fx.GraphModule) -> bool:
+    """True for the body of a selective checkpoint."""
+    return "_checkpoint_context_fn" in body.meta

@@ -1,9 +1,10 @@
 """The private names that the backend needs of Inductor."""
 
 import ast
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -39,6 +40,28 @@ def compiler() -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx
+
+
+def replace_compiler(ours: Callable[..., Any]) -> None:
+    """`ours` gets Inductor's own, the graph, its inputs, and the other arguments by name."""
+    from torch._inductor import compile_fx as home
+
+    stock = home.compile_fx
+    signature = inspect.signature(stock)
+
+    @wraps(stock)
+    def compile_fx(*args: Any, **kwargs: Any) -> Any:
+        (_, module), (_, inputs), *others = signature.bind(*args, **kwargs).arguments.items()
+        return ours(stock, module, inputs, **dict(others))
+
+    home.compile_fx = compile_fx
+
+
+def compiles_a_package() -> bool:
+    """True under AOTInductor."""
+    from torch._inductor.virtualized import V
+
+    return V.aot_compilation is True
 
 
 def lowering_compiler() -> Callable[..., Any]:

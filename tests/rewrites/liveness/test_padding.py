@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import eqsat_fx
+from eqsat_fx import internals
 from eqsat_fx.choose import limits
 from tests.checking import NewReports
 from tests.oracle import differences
@@ -293,9 +294,12 @@ def test_exact_numerics_pack_nothing():
     assert not rebuilt.operators["nonzero"]
 
 
-def test_cuda_graphs_rule_out_a_size_that_depends_on_data(without_native):
+def test_cuda_graphs_rule_out_a_size_that_depends_on_data(without_native, monkeypatch):
     with torch._inductor.config.patch({"triton.cudagraphs": True}):
-        rebuilt = on_every_mask(pooled, False, {"right": masks()["right"]})
+        assert internals.records_cuda_graphs(torch.device("cuda"))
+        assert not internals.records_cuda_graphs(torch.device("cpu"))
+    monkeypatch.setattr(internals, "records_cuda_graphs", lambda device: True)
+    rebuilt = on_every_mask(pooled, False, {"right": masks()["right"]})
     assert not rebuilt.operators["nonzero"] + rebuilt.operators["sequence_attention"]
 
 
