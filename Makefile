@@ -11,13 +11,17 @@ BIN := $(VENV)/bin
 TORCH_STAMP := $(VENV)/.torch-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
 TRITON_DIR := $(VENV)/triton-$(shell printf %s '$(TRITON)' | cksum | cut -d' ' -f1)
 
-.PHONY: docs/rules.md demo test test-torch fuzz lint bench bench-compile check-install test-triton gpu
+.PHONY: docs/rules.md demo test test-recipes test-torch fuzz lint bench bench-compile check-install test-triton gpu
 
 demo: $(VENV)/.with-base
 	$(BIN)/eqsat-fx demo
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The code blocks of docs/recipes.md. timm's is skipped unless timm is installed.
+test-recipes: $(VENV)/.with-recipes
+	$(BIN)/pytest tests/recipes $(ARGS)
 
 # The tests against another torch, in a venv of its own: make test-torch VERSION=2.11.0
 # With no VERSION, against the newest release.

@@ -66,7 +66,8 @@ def _can_open(call: fx.Node) -> bool:
         x.op in ("get_attr", "call_module") for x in body.graph.nodes
     ):
         return False
-    if any(x.target is not operator.getitem for x in call.users):
+    is_flat = len(call.args[1:]) == len(body.graph.find_nodes(op="placeholder"))
+    if not is_flat or any(x.target is not operator.getitem for x in call.users):
         return False
     # Writes and aliases are found by the storage of example values.
     return all(

@@ -1,4 +1,4 @@
-"""`enable()`: Inductor's own compiles run our stages, for frameworks that can name no other backend.
+"""`enable()`: Inductor's own compiles run our stages, for frameworks that can name only Inductor.
 
 `torch.compile` and AOTInductor both end in one function of Inductor's, and we stand in for it.
 """
