@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import eqsat_fx
+from eqsat_fx.backend.compilation import Compilation
 from eqsat_fx.backend.verdicts import Announcer
 from eqsat_fx.options import Options
 from tests.rebuilt import Rebuilt
@@ -143,8 +144,7 @@ def test_a_graph_break_is_priced_by_joining_the_graphs(capsys):
         return weights @ q
 
     def backend(module, _):
-        facts = {"freezing": False, "training": False, "is_whole": False}
-        announcer = Announcer(module, Options(strict=True), **facts)
+        announcer = Announcer(Compilation(module, Options(strict=True)), freezing=False)
         return announcer.around(module.forward, eqsat_fx.Report("inference"))
 
     compiled, q = torch.compile(broken, backend=backend), torch.randn(8, 1024, 16)
@@ -153,6 +153,17 @@ def test_a_graph_break_is_priced_by_joining_the_graphs(capsys):
     said = capsys.readouterr().err
     assert said.count("eqsat: inference graph: predicted") == 2
     assert f"remove the graph break at test_verdict.py:{broken.__code__.co_firstlineno + 2}" in said
+
+
+def test_the_variable_prints_the_verdict_of_a_job_once(monkeypatch, capsys, one_build):
+    monkeypatch.setenv("EQSAT_FX_VERDICT", "1")
+    model, x = Adapted(), torch.randn(4, 512)
+    compiled = torch.compile(model, backend="eqsat", dynamic=True, options={"strict": True})
+    with torch.no_grad():
+        for rows in (4, 3):
+            torch.testing.assert_close(compiled(x[:rows]), model(x[:rows]), rtol=1e-4, atol=1e-3)
+    assert capsys.readouterr().err.count('options={"freezing": True}') == 1
+    assert "freezing" in unlocks(eqsat_fx.reports()[-1])
 
 
 def test_advice_that_fails_costs_a_warning(monkeypatch):
