@@ -157,11 +157,11 @@ def test_a_graph_break_is_priced_by_joining_the_graphs(capsys):
 
 def test_the_variable_prints_the_verdict_of_a_job_once(monkeypatch, capsys, one_build):
     monkeypatch.setenv("EQSAT_FX_VERDICT", "1")
-    model, x = Adapted(), torch.randn(4, 512)
+    model = Adapted()
     compiled = torch.compile(model, backend="eqsat", dynamic=True, options={"strict": True})
     with torch.no_grad():
-        for rows in (4, 3):
-            torch.testing.assert_close(compiled(x[:rows]), model(x[:rows]), rtol=1e-4, atol=1e-3)
+        for x in (torch.randn(4, 512), torch.randn(3, 512)):
+            torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-3)
     assert capsys.readouterr().err.count('options={"freezing": True}') == 1
     assert "freezing" in unlocks(eqsat_fx.reports()[-1])
 
