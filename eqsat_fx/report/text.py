@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from eqsat_fx.report.records import NEGLIGIBLE, Findings, duration, split_source
-from eqsat_fx.report.verdict import Verdict
+from eqsat_fx.report.records import NEGLIGIBLE, Blocked, Findings, duration, split_source
+from eqsat_fx.report.verdict import MOST_ROWS, Verdict
 
 CALLS = {"joint": "a training step", "inference": "a call"}
 """What a stage's seconds are of. A forward graph's count the backward of what needs a gradient."""
@@ -25,12 +25,12 @@ def _lines(report: Findings) -> Iterator[str]:
         yield from _rewrites(verdict)
     for first, *others in report.unfused_alike():
         yield f"  {1 + len(others)} x not fused: {first.reason}{_at(first.source)}"
-    if report.blocked and not (verdict and verdict.unlocks is not None):
+    if report.blocked and (saving := _blocked_saving(report.blocked, verdict)):
         output, *rest = report.blocked.outputs
         more = f" and {len(rest)} more" if rest else ""
         yield (
             f"  blocked: the output {output.node}, {output.type}{_at(output.source)}{more}, "
-            f'holds padded rows; padding="zero" would save {duration(report.blocked.saving)}'
+            f'holds padded rows; padding="zero" would save {duration(saving)}'
         )
     if verdict:
         yield from _unlocks(verdict)
@@ -41,6 +41,13 @@ def _lines(report: Findings) -> Iterator[str]:
         yield f"  {report.checks}"
     if report.target:
         yield f"  for {report.target}"
+
+
+def _blocked_saving(blocked: Blocked, verdict: Verdict | None) -> float:
+    """In the verdict's seconds, where that has run the optimizer again."""
+    if verdict is None or verdict.unlocks is None:
+        return blocked.saving
+    return sum(verdict.after * (1 - 1 / x.gain) for x in verdict.unlocks if x.name == "padding")
 
 
 def _speed(verdict: Verdict) -> Iterator[str]:
@@ -69,7 +76,7 @@ def _rewrites(verdict: Verdict) -> Iterator[str]:
         saved += f", approximate to {gain.tolerance:g}" if gain.tolerance else ""
         yield f"  {gain.count} x {gain.rule}{saved}{_at(gain.source)}"
     if rest := [x for x in verdict.gains if x not in verdict.notable]:
-        names = ", ".join(x.rule for x in rest[:3]) + ", ..." * (len(rest) > 3)
+        names = ", ".join(x.rule for x in rest[:MOST_ROWS]) + ", ..." * (len(rest) > MOST_ROWS)
         yield f"  {sum(x.count for x in rest)} that save little or serve the others: {names}"
 
 

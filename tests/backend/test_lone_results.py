@@ -8,7 +8,7 @@ from tests.oracle import differences
 
 
 def test_every_operator_that_returns_a_list_has_a_twin():
-    ours = [x for x in torch._C._jit_get_all_schemas() if x.name.startswith("eqsat")]
+    ours = [x for x in torch._C._jit_get_all_schemas() if x.name.startswith("eqsat::")]
     assert {x.name for x in ours if str(x).endswith("[]")} == {op.name() for op in TWINS}
 
 

@@ -49,6 +49,10 @@ def with_other_arguments(patch):
     patch.setattr(compile_fx, "compile_fx", lambda module, inputs, settings=None: module)
 
 
+def with_another_wrapper(patch):
+    patch.setattr(torch, "_TorchCompileInductorWrapper", type("Wrapper", (), {}))
+
+
 def with_a_renamed_pattern(patch):
     patch.setattr(joint_graph.pointless_convert, "__name__", "needless_convert")
 
@@ -59,7 +63,7 @@ def with_a_renamed_pattern(patch):
         (lambda p: p.delattr(joint_graph, "early_patterns"), "without Inductor's", "early_patt"),
         (with_a_renamed_pattern, "without Inductor's", "needless_convert"),
         (lambda p: p.setitem(sys.modules, "eqsat_fx.pipeline", None), "its rewrites", "pipeline"),
-        (lambda p: p.delattr(torch, "_TorchCompileInductorWrapper"), "uncompiled", "Wrapper"),
+        (with_another_wrapper, "uncompiled", "Wrapper"),
         (without_hook, "uncompiled", "joint_custom_pre_pass"),
         (without_registry, "uncompiled", "noop_registry"),
         (with_other_arguments, "uncompiled", "config_patches"),
