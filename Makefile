@@ -11,13 +11,17 @@ BIN := $(VENV)/bin
 TORCH_STAMP := $(VENV)/.torch-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
 TRITON_DIR := $(VENV)/triton-$(shell printf %s '$(TRITON)' | cksum | cut -d' ' -f1)
 
-.PHONY: docs/rules.md demo test test-recipes test-torch fuzz lint bench bench-compile check-install test-triton gpu
+.PHONY: docs/rules.md demo test test-long test-recipes test-torch fuzz lint bench bench-compile check-install test-triton gpu
 
 demo: $(VENV)/.with-base
 	$(BIN)/eqsat-fx demo
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# Slow variants of tests, which `make test` leaves out.
+test-long: $(VENV)/.with-dev
+	$(BIN)/pytest -n 2 -m long $(ARGS)
 
 # The code blocks of docs/recipes.md. timm's is skipped unless timm is installed.
 test-recipes: $(VENV)/.with-recipes

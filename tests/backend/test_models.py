@@ -26,8 +26,14 @@ def step(model, run, inputs, training):
     return [out, *torch.autograd.grad(out, list(model.parameters()), seed, materialize_grads=True)]
 
 
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "training"),
+    [
+        pytest.param(name, training, marks=[pytest.mark.long] * (i % 2 == training))
+        for i, name in enumerate(MODELS)
+        for training in (False, True)
+    ],
+)
 def test_model(one_build, name, training):
     model, inputs, layers = MODELS[name]()
     for stack in [x for x in model.modules() if isinstance(x, torch.nn.ModuleList) and len(x) > 4]:

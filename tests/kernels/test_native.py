@@ -38,9 +38,9 @@ def test_attention_equals_float64_on_odd_sizes_strides_and_masks(dtype):
 @pytest.mark.parametrize(
     ("name", "cases", "dtype", "vector_bytes"),
     [
-        ("attention", "native", "bfloat16", 16),
+        pytest.param("attention", "native", "bfloat16", 16, marks=pytest.mark.long),
         ("attention", "native", "float32", 64),
-        ("product", "product", "bfloat16", 16),
+        pytest.param("product", "product", "bfloat16", 16, marks=pytest.mark.long),
         ("product", "product", "float32", 64),
     ],
 )

@@ -52,6 +52,7 @@ def test_laws_hold_where_they_do_not_pay(rng):
         assert_equals_eager(replace(case, options=options))
 
 
+@pytest.mark.long
 def test_hostile_values_expose_laws_that_are_not_held_to_eagers_accuracy():
     for seed in range(2000):
         case = Case.drawn(random.Random(seed), ["make_fx"], hostile=True)
