@@ -85,5 +85,7 @@ def _least_seconds(term: Term) -> float:
         return 0
     rates, dtype = setting.current().target.rates, term.operands[0].dtype or torch.float32
     others = () if dtype == torch.float64 else (rates.onednn, rates.native or 0)
-    work = term.op.work(term)
-    return (work.flops - work.operations) / max([rates.matmul(dtype), *others])
+    return sum(
+        2 * x.batch * x.m * x.n * x.k / max([rates.matmul(dtype) * max(x.rate, 1), *others])
+        for x in term.op.work(term).matmuls
+    )
