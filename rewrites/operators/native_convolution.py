@@ -21,6 +21,8 @@ _ONE_BY_ONE = 1, 1, 1, 1, 0, 0, 1, 1
 _FEW_CHANNELS = 8
 _MOST_SQUARES = 56
 """Winograd's method transforms the filters once for so many squares of pixels."""
+_GATHERING = 40
+"""Copying one weight of a filter that is not packed, whose taps lie apart, in additions."""
 _SPREADING = 90
 """One of its transforms, to or from 16 values, in additions."""
 
@@ -98,7 +100,8 @@ class NativeConvolution(NativeMatmul):
         work = self._by_winograd(work, size) if self.winograd else work
         each = 16 if hint(self.image[0]) < _FEW_CHANNELS else 4
         copied = hint(min(term.operands[0].numel, size.batch * size.m * size.k, key=hint))
-        return replace(work, operations=work.operations + each * copied)
+        gathered = 0 if self.is_packed else _GATHERING * size.n * size.k
+        return replace(work, operations=work.operations + each * copied + gathered)
 
     def _by_winograd(self, direct: Work, size: Matmul) -> Work:
         sides = zip(map(hint, self.image[1:]), self.window[4:6], strict=True)

@@ -67,6 +67,9 @@ def calibrate(target: Target, device: torch.device) -> Rates:
         for name, layers in zip(_NATIVE, (_LINEAR_LAYERS, (_THIN_LAYER,)), strict=True):
             ours = _rounded(lead("native", over, layers), 1, FINE_STEP)
             rounded[name] = max(matmul, rounded["onednn"]) * ours
+        # On few rows oneDNN keeps less of its own lead, so ours over it says too much.
+        direct = matmul * _rounded(lead("native", ("torch",), (_THIN_LAYER,)), 1, FINE_STEP)
+        rounded["native_thin"] = min(rounded["native_thin"], max(direct, rounded["onednn"]))
     return Rates(**asdict(usual) | rounded)
 
 
