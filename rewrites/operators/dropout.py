@@ -15,8 +15,8 @@ from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
 from eqsat_fx.rewrites.terms.translators import Call, Shaped, translates
 
 aten = torch.ops.aten
-_SCALAR_DRAW, _NATIVE_DRAW = 200, 12
-"""In additions. On a CPU, Inductor draws one number at a time."""
+_SCALAR_DRAW, _NATIVE_DRAW = 130, 12
+"""In additions: of whole vectors for the first, as on a CPU Inductor draws one number at a time."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Dropout(Operator):
 
     def work(self, term: Term) -> Work:
         size = term.nbytes
-        steps = _SCALAR_DRAW if term.device.type == "cpu" else 40
+        lanes = setting.current().target.vector_bytes // 4
+        steps = _SCALAR_DRAW * lanes if term.device.type == "cpu" else 40
         return Work(operations=steps * hint(term.numel), read=size, written=size, loops=1)
 
 

@@ -91,11 +91,16 @@ def test_noise_is_rounded_away(noise, monkeypatch):
     for shape, lead in zip(calibration._LINEAR_LAYERS, (2.1, 2.7)):
         found |= {f"torch {shape}": noise, f"onednn {shape}": noise * lead}
         found[f"native {shape}"] = noise * lead * 1.02
-    found |= {f"{x} {calibration._THIN_LAYER}": n for x, n in (("onednn", 1), ("native", 1.97))}
+    thin = {"torch": 0.5, "onednn": 1, "native": 1.97}
+    found |= {f"{x} {calibration._THIN_LAYER}": speed for x, speed in thin.items()}
     monkeypatch.setattr(calibration, "_best", lambda *_: dict(found))
     expected = replace(CPU.rates, float32=1.68e11, onednn=3.36e11)
     expected = replace(expected, native=3.36e11, native_thin=6.72e11)
     assert calibration.calibrate(CPU, torch.device("cpu")) == expected
+    found[f"torch {calibration._THIN_LAYER}"] = 0.7  # oneDNN leads by less there
+    assert calibration.calibrate(CPU, torch.device("cpu")).native_thin == pytest.approx(
+        4.75e11, 0.01
+    )
 
 
 def test_no_clock_is_read_under_deterministic_algorithms(monkeypatch):
