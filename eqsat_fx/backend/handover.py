@@ -91,6 +91,11 @@ def multiplies(graph: fx.Graph) -> bool:
     return any(graph.find_nodes(op="call_function", target=op.default) for op in products)
 
 
+def _writes_to_attribute(graph: fx.Graph) -> bool:
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return any(write.all_input_nodes[0].op == "get_attr" for write in writes)
+
+
 class Handover:
     """One compile, and whether its result may be cached."""
 
@@ -112,7 +117,7 @@ class Handover:
 
     def prepared(
         self,
-        patches: Mapping[str, Any],
+        settings: Mapping[str, Any],
         given: Mapping[str, Any],
         *,
         forward: Run,
@@ -125,11 +130,17 @@ class Handover:
         `given` holds the keywords of a call that was meant for Inductor itself.
         """
         compile_fx = inductor.compiler()
-        patches = {**patches, **(given.get("config_patches") or {})}
+        # Its folding of uniform tensors turns `x * 0` into 0, and `x + 0` into an alias of `x`.
+        patches = {"joint_graph_constant_folding": False, **settings}
+        patches |= given.get("config_patches") or {}
         matching = patches.get("pattern_matcher", config.pattern_matcher)
 
         def before_patterns(graph: fx.Graph) -> None:
             module = owner(graph)
+            if config.freezing and _writes_to_attribute(graph):
+                # AOTInductor would fold the buffer's first value into the graph.
+                patches["freezing"], self._cause = False, _CompileAgain()
+                raise self._cause
             if recomputing_pays(graph):
                 self._recompute()
             joint(graph)
@@ -162,8 +173,6 @@ class Handover:
         if matching:
             post_grad = partial(self._apply, partial(patterns.post_grad, accurate=accurate))
             hooks["post_grad_custom_pre_pass"] = _PostGradPass, post_grad
-        # Its folding of uniform tensors turns `x * 0` into 0, and `x + 0` into an alias of `x`.
-        patches = {"joint_graph_constant_folding": False, **patches}
         patches |= {"pattern_matcher": False, "enable_linear_binary_folding": False}
         for hook, (kind, ours) in hooks.items():
             theirs = patches.get(hook, getattr(config, hook))

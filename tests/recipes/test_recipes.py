@@ -74,14 +74,16 @@ def test_a_recipe_equals_eager_and_compiles_no_more_than_inductor(title):
 class Trapped(torch.nn.Module):
     """Work for our kernels, and steps that Inductor alone gets wrong."""
 
-    def __init__(self):
+    def __init__(self, writes):
         super().__init__()
+        self.writes = writes
         self.weights = torch.nn.ParameterList([torch.randn(5, 4, 4, 3, 3) / 6, torch.randn(4)])
         self.register_buffer("total", torch.ones(4))
 
     def forward(self, x, q):
         before = self.total.clone()
-        self.total.add_(x[0, 0, 0])
+        if self.writes:
+            self.total.add_(x[0, 0, 0])
         return *misread(x, *self.weights), before, attend(q, q.sin(), q.cos()).half().float()
 
 
@@ -98,9 +100,10 @@ for *expected, rounded in calls:
 """
 
 
+@pytest.mark.parametrize("writes", [False, True])
 @torch.no_grad()
-def test_a_frozen_package_runs_with_torch_alone(fast_matmuls):
-    model, inputs = Trapped(), (torch.randn(2, 4, 4, 4), torch.randn(2, 256, 32))
+def test_a_frozen_package_runs_with_torch_alone(fast_matmuls, writes):
+    model, inputs = Trapped(writes), (torch.randn(2, 4, 4, 4), torch.randn(2, 256, 32))
     exported, reports = torch.export.export(model, inputs), NewReports()
     with eqsat_fx.enable(freezing=True):
         torch._inductor.aoti_compile_and_package(exported, package_path="model.pt2")
