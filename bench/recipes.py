@@ -90,7 +90,7 @@ def measure(title, args):
             calls[backend] = Followed(title, names, backend).again
 
         first[backend] = seconds(follow)
-        calls[backend]()  # Inductor and Dynamo may settle only on a second run
+        calls[backend]()  # a second run may compile again
         graphs[backend] = stats["unique_graphs"] - before
     with torch.compiler.set_stance("fail_on_recompile"):
         samples = interleave(calls, args.rounds)

@@ -13,6 +13,7 @@ from tests.checking import NewReports, attend, block_inputs, check
 from tests.oracle import differences
 from tests.rebuilt import Rebuilt
 from tests.rewrites.liveness import padded
+from tests.rewrites.liveness.test_dropout import dropping
 from tests.rewrites.rules.test_loss import favouring_blocks
 
 checkpointed = partial(checkpoint, use_reentrant=False)
@@ -58,6 +59,28 @@ def test_dropout_is_fused_and_the_backward_draws_the_same_masks(one_build):
     assert (out == 0).float().mean().item() == pytest.approx(0.2, abs=0.02)
     assert "fuse_attention" in reports.rules
     assert sum(x.numel() >= q.numel() for x in kept) == 3
+
+
+def test_dropout_on_packed_rows_is_replayed(monkeypatch):
+    def layer(x, mask, *weights):
+        out = checkpointed(padded.encoder, x, mask, *weights, attend=dropping, dropout=0.2)
+        return (out * mask[..., None]).sum(1)
+
+    monkeypatch.setattr(limits, "FULL_TOLERANCE", 1.5)
+    rebuilt = Rebuilt(stages=["forward"])
+    compiled = rebuilt(layer)
+    x, mask, *weights = padded.inputs(padded.masks()["holes"], layers=1)
+    x, *weights = (t.detach().double().requires_grad_() for t in (x, *weights))
+
+    def loss(x):
+        torch.manual_seed(1)
+        return compiled(x, mask, *weights).sin().sum()
+
+    direction = torch.randn_like(x)
+    slope = (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6
+    (gradient,) = torch.autograd.grad(loss(x), x)
+    torch.testing.assert_close((gradient * direction).sum(), slope, rtol=1e-5, atol=1e-5)
+    assert all(padded.matmul_rows(rebuilt)) and not saved(rebuilt)
 
 
 class Reversed(torch.autograd.Function):
