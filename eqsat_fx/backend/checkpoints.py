@@ -6,6 +6,7 @@ autograd. The partitioner reads only those tags, and it replays any random opera
 
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
@@ -90,7 +91,7 @@ def _inline(
     graph: fx.Graph, call: fx.Node, outer: dict[fx.Node, fx.Node], number: int
 ) -> list[fx.Node]:
     body = _body(call).graph
-    given = fx.map_arg(call.args[1:], outer.__getitem__)
+    given = [outer[x] for x in call.args[1:] if isinstance(x, fx.Node)]
     copies = dict(zip(body.find_nodes(op="placeholder"), given, strict=True))
     for node in body.nodes:
         if node.op.startswith("call"):
@@ -98,4 +99,5 @@ def _inline(
             copies[node].meta.update(
                 recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=number
             )
-    return fx.map_arg(body.output_node().args[0], copies.__getitem__)  # type: ignore[return-value]
+    results: Any = body.output_node().args[0]
+    return fx.map_arg(results, copies.__getitem__)
