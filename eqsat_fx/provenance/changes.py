@@ -151,7 +151,7 @@ class Comparison:
         for change, (eclass, nodes) in zip(changes, heads.items(), strict=True):
             held = [(change.node, self.values[eclass].node)]
             for node in nodes:
-                for user in (x for x in node.users if x in self.copies):
+                for user in (x for x in node.users if self.copies.get(x) in present):
                     pairs = zip(_arguments(user), _arguments(self.copies[user]), strict=True)
                     held += [(old, new) for old, new in pairs if old is node]
             results = [new for _, new in held]
