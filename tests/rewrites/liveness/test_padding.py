@@ -356,3 +356,11 @@ def test_through_inductor():
             assert not differences(
                 lambda mask=mask: (function, inputs(mask, layers=1)), lambda _: compiled, True
             )
+
+
+def test_padding_zero_beside_an_output_that_is_rewritten_and_has_no_padding():
+    def written(x, mask, *weights):
+        return encoder(x, mask, *weights)[:, 0], (x @ weights[0].flatten()[:128]) * 1 + 0, x * 1
+
+    args = inputs(masks()["full"], False)
+    torch.testing.assert_close(Rebuilt(padding="zero")(written)(*args), written(*args))
