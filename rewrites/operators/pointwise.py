@@ -200,13 +200,15 @@ def unpacks_mask(term: Term, reader: Term | None = None) -> bool:
 def loop(term: Term) -> Work:
     """The traffic of a fusible term. The first in a chain pays for the kernel and its result.
 
-    A term that spreads a reduction over its rows must wait for it, and so begins a chain.
+    A term that spreads a reduction over its rows must wait for it, and so begins a chain. One that
+    spreads a function of a reduction pays for the loop alone, as a reader may take it in.
     """
     sources = [source(x) for x in term.operands]
     fused = [x for x in sources if x.op.fusible and x.operands and x.numel == term.numel]
     read = sum(x.nbytes for x in sources if x not in fused)
-    if fused and not any(x.numel != term.numel and _follows_reduction(x) for x in sources):
-        return Work(read=read)
+    spread = [x for x in sources if x.numel != term.numel]
+    if fused and not any(x.op.reduces for x in spread):
+        return Work(read=read, loops=any(map(_follows_reduction, spread)))
     return Work(read=read, written=term.nbytes, loops=1)
 
 

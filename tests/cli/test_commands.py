@@ -142,9 +142,12 @@ def test_demo_and_bench_show_rewrites_though_the_cache_is_warm(cli, monkeypatch)
 
 def test_the_check_of_rewrites_can_be_turned_off(cli, monkeypatch):
     seen = []
-    monkeypatch.setattr(
-        "eqsat_fx.cli.offline.explain_job", lambda job, options: seen.append(options.check)
-    )
+
+    def explain_job(job, options):
+        seen.append(options.check)
+        return eqsat_fx.Report(job.stage, declined="it is not run")
+
+    monkeypatch.setattr("eqsat_fx.cli.offline.explain_job", explain_job)
     for flags in ([], ["--no-check"]):
         cli("explain", "tests.cli.factories:split_and_joined", *flags)
     assert seen == [True, False]
