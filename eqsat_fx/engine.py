@@ -107,6 +107,7 @@ class Engine:
         )
         with ExitStack() as stack:
             stack.enter_context(internals.real_tensors())
+            stack.enter_context(internals.without_callers_hooks())
             if known.differentiable:
                 stack.enter_context(internals.whole_operators())
             stack.enter_context(internals.keeping_symbols(self.symbolic))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from eqsat_fx.inputs.graph import propagate
 from eqsat_fx.inputs.job import Job, decomposed
 from eqsat_fx.internals import export
 from eqsat_fx.options import Options
-from eqsat_fx.pipeline import run
+from eqsat_fx.pipeline import attempt, run
 from eqsat_fx.report import Report
 from eqsat_fx.report.verdict import Verdict
 
@@ -44,6 +44,15 @@ class Call:
     def forward(self) -> fx.GraphModule:
         """A copy whose nodes carry fake values, of static sizes."""
         module = fx.GraphModule(self.module, internals.copy_graph(self.module.graph))
+        given = dict(zip(module.graph.find_nodes(op="placeholder"), self.inputs, strict=True))
+        for node in module.graph.find_nodes(op="call_method", target="item"):
+            if node.args[0] in given:  # Dynamo passes a float that varies as a tensor
+                number = given[node.args[0]].item()
+                for user in list(node.users):
+                    swap = partial(lambda old, new, x: new if x is old else x, node, number)
+                    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), swap)
+                module.graph.erase_node(node)
+        module.recompile()
         inputs = self.inputs if self.training else [_untrained(x) for x in self.inputs]
         propagate(module, inputs, differentiable=self.training, autocast=self.autocast)
         return module
@@ -97,14 +106,15 @@ def predict(assumed: Assumptions) -> Prediction:
         first = replace(job, is_preliminary=not call.training)
         first = replace(first, weights={names[i] for i in call.weights})
         with internals.autocast_as(call.autocast):
-            graph, report = run(replace(first, examples=dict(zip(names, call.inputs))), options)
+            graph, report = attempt(replace(first, examples=dict(zip(names, call.inputs))), options)
         reports += [report] if call.training or report.rewrites else []
-        if report.rewrites:
+        if graph and report.rewrites:
             lowered = call.lowered(fx.GraphModule(call.forward, graph))
         if report.verdict and report.verdict.padded is not None:
             job = replace(job, dead=report.verdict.padded)
     module, values, weights = lowered or call.as_written
-    has_backward = len(module.graph.find_nodes(op="placeholder")) > len(values)
+    inputs = module.graph.find_nodes(op="placeholder")
+    has_backward = any(x.name.startswith("tangents") for x in inputs)
     job = replace(job, module=module, stage="joint" if has_backward else "inference")
     frozen = {name: values[name] for name in weights} if assumed.freezing else {}
     with internals.autocast_as({}):

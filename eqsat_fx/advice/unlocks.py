@@ -3,8 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +18,6 @@ from eqsat_fx.pipeline import without_collections
 from eqsat_fx.report.records import split_source
 from eqsat_fx.report.verdict import Unlock, Verdict
 from eqsat_fx.rewrites.terms.tensors import is_plain, storages, type_name
-from eqsat_fx.warning import OptimizationWarning
 
 LEAST_GAIN = 1.03
 _MOST_OUTPUTS = 3
@@ -111,15 +109,12 @@ def _maker(node: fx.Node) -> fx.Node:
     return next((_maker(x) for x in earlier if x.op.startswith("call")), node)
 
 
-@contextmanager
-def or_warning(options: Options) -> Iterator[None]:
-    """Advice that fails must not cost the job that asked for it."""
+def or_own(own: Verdict | None, advice: Callable[[], Verdict]) -> Verdict | None:
+    """Advice that fails must not cost the job that asked for it. The verdict then says why."""
     try:
-        with without_collections():
-            yield
+        with without_collections(), internals.without_callers_hooks():
+            with warnings.catch_warnings(action="ignore"):  # the run itself has given ours
+                return advice()
     except Exception as error:
-        if options.strict:
-            raise
-        reason = f"{type(error).__name__}: {error}"
-        message = f"eqsat cannot predict the backend's gain ({reason})"
-        warnings.warn(message, OptimizationWarning, stacklevel=3)
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        return own and replace(own, failure=reason)

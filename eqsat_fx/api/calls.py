@@ -19,4 +19,7 @@ def call_of(prepared: Prepared, is_trained: bool | None) -> Call:
     module = fx.GraphModule(prepared.job.module, graph)
     tensors = [*prepared.inputs, *module.parameters()]
     training = is_trained is not False and any(getattr(x, "requires_grad", False) for x in tensors)
-    return Call(module, prepared.inputs, prepared.weights, training)
+    training &= prepared.job.stage != "joint"  # an FX graph that holds its backward already
+    return Call(
+        module, prepared.inputs, prepared.weights, training, autocast=internals.autocasting()
+    )

@@ -10,13 +10,14 @@ from torch.export import ExportedProgram
 
 from eqsat_fx import internals
 from eqsat_fx.advice.prediction import Assumptions
-from eqsat_fx.advice.unlocks import advised, or_warning
+from eqsat_fx.advice.unlocks import advised, or_own
 from eqsat_fx.api.calls import call_of
 from eqsat_fx.api.optimizing import Prepared, Program, prepare
 from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
 from eqsat_fx.pipeline import attempt
 from eqsat_fx.report import Report
+from eqsat_fx.report.verdict import Verdict
 
 _TRACING = ("dynamic_shapes", "joint", "freeze")
 
@@ -47,11 +48,11 @@ def with_advice(
     report: Report, prepared: Prepared, options: Options, *, is_trained: bool | None, freeze: bool
 ) -> Report:
     """The report with the backend's verdict on the same call, in place of its own."""
-    if not report.declined:
-        with or_warning(options):
-            call = call_of(prepared, False if freeze else is_trained)
-            return replace(report, verdict=advised(Assumptions(call, options, freeze)))
-    return report
+
+    def advice() -> Verdict:
+        return advised(Assumptions(call_of(prepared, not freeze and is_trained), options, freeze))
+
+    return report if report.declined else replace(report, verdict=or_own(report.verdict, advice))
 
 
 def explain_job(job: Job, options: Options) -> Report:

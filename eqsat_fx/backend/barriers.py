@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from eqsat_fx import internals
 from eqsat_fx.fx.emit import INHERITED
@@ -30,6 +31,20 @@ def add_barriers(graph: fx.Graph) -> None:
         _insert(node, position, lasting_copy)
     for node in list(_widenings(graph)):
         _insert(node, 0, lambda x: x.view(torch.int16).view(x.dtype))
+    _keep_early_reads(graph)
+
+
+def _keep_early_reads(graph: fx.Graph) -> None:
+    """The backward must not compute a value again from an input that has since been overwritten."""
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    overwritten = {_storage(write, 0) for write in writes}
+    is_joint = any(x.name.startswith("tangents") for x in graph.find_nodes(op="placeholder"))
+    for node in graph.nodes if writes and is_joint else ():
+        is_forward = node.meta.get("partitioner_tag") != "is_backward"
+        computes = node.op == "call_function" and not _is_view(node) and node not in writes
+        read = storages([value_of(x) for x in node.all_input_nodes])
+        if is_forward and computes and storages(value_of(node)) and overwritten.intersection(read):
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _snapshots(graph: fx.Graph) -> Iterator[Read]:

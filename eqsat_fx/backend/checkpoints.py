@@ -28,11 +28,12 @@ def opened(graph: fx.Graph) -> fx.Graph:
         return graph
     new = internals.empty_like(graph)
     copies: dict[fx.Node, fx.Node] = {}
+    bodies = {call.args[0] for call in calls}
     for node in graph.nodes:
         if node in calls:
             results = _inline(new, node, copies, calls[node])
             copies |= {item: results[item.args[1]] for item in node.users}  # type: ignore[index]
-        elif node not in copies and not (node.op == "get_attr" and node.users.keys() & calls):
+        elif node not in copies and node not in bodies:
             copies[node] = internals.copy_node(new, node, copies.__getitem__)
     return new
 

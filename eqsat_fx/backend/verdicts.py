@@ -44,16 +44,16 @@ class Announcer:
     def _first(self, compiled: Callable[..., Any], inputs: tuple[Any, ...], old: Report) -> Any:
         from eqsat_fx.advice import breaks
         from eqsat_fx.advice.prediction import Assumptions, Call
-        from eqsat_fx.advice.unlocks import advised, or_warning
+        from eqsat_fx.advice.unlocks import advised, or_own
 
         call = Call(self.module, inputs, self.weights, self.training, self.is_whole, self.autocast)
-        assumed, report = Assumptions(call, self.options, self.freezing), old
-        with or_warning(self.options):
-            report = replace(old, verdict=breaks.with_last_break(advised(assumed), assumed))
+        assumed = Assumptions(call, self.options, self.freezing)
+        verdict = or_own(old.verdict, lambda: breaks.with_last_break(advised(assumed), assumed))
+        report = replace(old, verdict=verdict)
         for place in [i for i, x in enumerate(REPORTS) if x is old]:
             REPORTS[place] = report
         print(f"eqsat: {report}", file=sys.stderr, flush=True)
         results = compiled(*inputs)
-        if self.ending and report is not old and report.verdict:
-            breaks.note(call, report.verdict, results, *self.ending)
+        if self.ending and verdict and not verdict.failure:
+            breaks.note(call, verdict, results, *self.ending)
         return results

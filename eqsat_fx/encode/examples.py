@@ -11,11 +11,11 @@ from eqsat_fx.rewrites.terms.term import Term
 
 
 def example_values(encoded: Encoded, inputs: Mapping[str, object]) -> dict[Term, torch.Tensor]:
-    """Those of the inputs, and of the unknown operators on their integers, as on shifted labels."""
+    """Those of the inputs, and of torch's untranslated operators on them, as on shifted labels."""
     values: dict[fx.Node, Any] = {}
     for node in encoded.graph.nodes if inputs else ():
         term, read = encoded.terms[node], node.all_input_nodes
-        is_unknown = node.op == "call_function" and term.definition is term
+        is_unknown = _is_torchs(node) and term.definition is term
         is_index = term.dtype is not None and not term.dtype.is_floating_point
         is_pure = node not in encoded.effects.ordered and not node.is_impure()
         if node.op == "placeholder" and type(inputs.get(node.name)) is torch.Tensor:
@@ -24,3 +24,10 @@ def example_values(encoded: Encoded, inputs: Mapping[str, object]) -> dict[Term,
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: values[x].clone())
             values[node] = node.target(*args, **kwargs)
     return {encoded.terms[node]: value for node, value in values.items()}
+
+
+def _is_torchs(node: fx.Node) -> bool:
+    """A user's operator may do anything."""
+    if hasattr(node.target, "namespace"):
+        return node.target.namespace == "aten"
+    return getattr(node.target, "__module__", "") in ("torch._C._nn", "torch.nn.functional")

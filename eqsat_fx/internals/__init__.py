@@ -201,6 +201,13 @@ def parameters(graph: fx.Graph) -> set[fx.Node]:
     return {inputs[i] for i in known.static_input_indices} if known else set()
 
 
+def without_callers_hooks() -> AbstractContextManager[Any]:
+    """A checkpoint around a compiled function would count what our fake tensors save."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+
+
 def records_cuda_graphs(device: torch.device) -> bool:
     from torch._inductor import config
 

@@ -81,6 +81,9 @@ def _rewrites(verdict: Verdict) -> Iterator[str]:
 
 
 def _unlocks(verdict: Verdict) -> Iterator[str]:
+    if verdict.failure:
+        yield f"This is of this graph alone: no more could be predicted ({verdict.failure})"
+        return
     if verdict.unlocks is None:
         yield "To learn what would unlock more, call eqsat_fx.explain or set EQSAT_FX_VERDICT=1"
         return

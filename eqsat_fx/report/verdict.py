@@ -59,6 +59,8 @@ class Verdict:
     """The share of rows that masks are taken to discard. None where nothing depends on it."""
     unlocks: Sequence[Unlock] | None = None
     """None where they were not sought."""
+    failure: str | None = None
+    """Why they could not be. The figures are then those of the report's own graph."""
 
     @property
     def speedup(self) -> float:

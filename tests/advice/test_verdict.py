@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import eqsat_fx
 from eqsat_fx.backend.compilation import Compilation
@@ -143,11 +145,7 @@ def test_a_graph_break_is_priced_by_joining_the_graphs(capsys):
         torch._dynamo.graph_break()
         return weights @ q
 
-    def backend(module, _):
-        announcer = Announcer(Compilation(module, Options(strict=True)), freezing=False)
-        return announcer.around(module.forward, eqsat_fx.Report("inference"))
-
-    compiled, q = torch.compile(broken, backend=backend), torch.randn(8, 1024, 16)
+    compiled, q = torch.compile(broken, backend=announcing), torch.randn(8, 1024, 16)
     for _ in range(2):
         torch.testing.assert_close(compiled(q), broken(q))
     said = capsys.readouterr().err
@@ -166,11 +164,62 @@ def test_the_variable_prints_the_verdict_of_a_job_once(monkeypatch, capsys, one_
     assert "freezing" in unlocks(eqsat_fx.reports()[-1])
 
 
-def test_advice_that_fails_costs_a_warning(monkeypatch):
-    monkeypatch.setattr("eqsat_fx.advice.unlocks.predict", lambda _: 1 / 0)
-    with pytest.warns(eqsat_fx.OptimizationWarning, match="cannot predict.*ZeroDivisionError"):
-        report = eqsat_fx.explain(sines, torch.randn(64, 64))
+@pytest.mark.filterwarnings("error::eqsat_fx.OptimizationWarning")
+def test_advice_that_fails_costs_only_itself():
+    report = explained(lambda x: sines(x)[x[:, 0] > 0].sum(), torch.randn(64, 64))
     assert report.rewrites and report.verdict.unlocks is None
+    assert report.verdict.failure and report.verdict.failure in str(report)
+
+
+def test_the_callers_autocast_counts():
+    model, x = nn.Linear(512, 512).eval(), torch.randn(256, 512)
+    with torch.autocast("cpu"):
+        halved = explained(model, x).verdict
+    assert not halved.failure and halved.before != explained(model, x).verdict.before
+
+
+def test_a_joint_graph_is_not_differentiated_again():
+    args = torch.randn(64, 64), torch.randn(64, 64, requires_grad=True)
+    graph = make_fx(lambda x, w: torch.autograd.grad(F.gelu(x @ w).sum(), w))(*args)
+    report = explained(graph, *args)
+    assert report.verdict.before == pytest.approx(report.before.seconds, rel=0.5)
+
+
+def announcing(module, _):
+    announcer = Announcer(Compilation(module, Options(strict=True)), freezing=False)
+    return announcer.around(module.forward, eqsat_fx.Report("inference"))
+
+
+def test_the_verdict_leaves_a_job_as_it_is(capsys):
+    calls = []
+
+    @torch.library.custom_op("verdict_test::ids", mutates_args=())
+    def ids(x: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return x + 1
+
+    ids.register_fake(torch.empty_like)
+
+    def block(x, w, places, scale):
+        return torch.vmap(lambda row: row @ w)(x)[ids(places)] * scale
+
+    compiled = torch.compile(block, backend=announcing, dynamic=True)
+    args = torch.randn(4, 8, requires_grad=True), torch.randn(8, 8), torch.arange(3), 0.5
+    got = torch.autograd.grad(compiled(*args).sum(), args[0])
+    assert len(calls) == 1 and "joint graph: predicted" in capsys.readouterr().err
+    torch.testing.assert_close(got, torch.autograd.grad(block(*args).sum(), args[0]))
+
+
+def gated(x, a, b, c):
+    return (F.gelu(x @ a) @ b) * (F.gelu(x @ a) @ c)
+
+
+@pytest.mark.parametrize("wrap", [torch.compile(backend=announcing), Rebuilt()])
+def test_a_checkpoint_around_a_compiled_block_sees_nothing_of_ours(wrap):
+    shapes = (256, 64), (64, 512), (512, 64), (512, 64)
+    args = [(torch.randn(shape) / 8).requires_grad_() for shape in shapes]
+    got = torch.autograd.grad(checkpoint(wrap(gated), *args, use_reentrant=False).mean(), args)
+    torch.testing.assert_close(got, torch.autograd.grad(gated(*args).mean(), args))
 
 
 def test_ignored_labels_are_counted_behind_an_operator_that_has_no_terms():

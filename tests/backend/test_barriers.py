@@ -50,3 +50,16 @@ def test_a_harmless_copy_gets_no_barrier(fn):
     before = len(graph.nodes)
     add_barriers(graph)
     assert len(graph.nodes) == before
+
+
+def test_the_backward_does_not_read_an_input_that_was_overwritten():
+    def fn(x, state):
+        out = (x * state.exp()).sin()
+        with torch.no_grad():
+            state.add_(1)
+        return out
+
+    x = torch.randn(4, requires_grad=True)
+    compiled = torch.compile(fn, backend="eqsat", options={"strict": True})
+    got, want = (torch.autograd.grad(f(x, torch.zeros(4)).sum(), x) for f in (compiled, fn))
+    torch.testing.assert_close(got, want)

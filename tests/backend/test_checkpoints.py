@@ -153,3 +153,16 @@ def test_the_caches_are_told_where_the_checkpoints_are():
     for function in (lambda x: checkpointed(torch.sin, x).cos(), lambda x: x.sin().cos()):
         torch.compile(function, backend=backend)(torch.ones(2, requires_grad=True))
     assert found[0] and not found[1]
+
+
+def test_a_constant_may_be_handed_to_a_checkpoint():
+    @torch._dynamo.assume_constant_result
+    def table():
+        return torch.full((4, 4), 2.0)
+
+    def fn(x):
+        constant = table()
+        return checkpoint(lambda y: y @ constant, x, use_reentrant=False)
+
+    x = torch.randn(4, 4, requires_grad=True)
+    torch.testing.assert_close(Rebuilt()(fn)(x), fn(x))

@@ -150,8 +150,8 @@ def test_two_frozen_matrices_are_not_multiplied_out(monkeypatch):
     """Frozen work is free, and it is carried out to see if it stays in range."""
     model = torch.nn.Sequential(*(torch.nn.Linear(n, 64, bias=False) for n in (48, 64)))
     model.forward = lambda x: model[1](x[:, None] * model[0].weight.T)
-    x, sizes, value = torch.randn(4, 64), [0], accuracy._value
-    monkeypatch.setattr(accuracy, "_value", lambda t, *a: sizes.append(t.numel) or value(t, *a))
+    x, sizes, value = torch.randn(4, 64), [0], accuracy.evaluated
+    monkeypatch.setattr(accuracy, "evaluated", lambda t, *a: sizes.append(t.numel) or value(t, *a))
     result = eqsat_fx.optimize(model, (x,), freeze=True, strict=True)
     torch.testing.assert_close(result.module(x), model(x))
     assert max(sizes) <= 4 * 48 * 64
