@@ -19,7 +19,7 @@ demo: $(VENV)/.with-base
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
-# Slow variants of tests, which `make test` leaves out.
+# The slowest tests, which `make test` leaves out.
 test-long: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2 -m long $(ARGS)
 

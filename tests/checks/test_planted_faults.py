@@ -35,6 +35,7 @@ def compare(mutant, **options):
 
 
 @pytest.mark.parametrize("name", MUTANTS)
+@pytest.mark.long
 def test_a_planted_fault_is_caught(name, monkeypatch):
     mutant = MUTANTS[name]
     plant(monkeypatch, *mutant[:3])

@@ -125,6 +125,7 @@ def test_a_compiled_graph_that_differs_is_never_used():
         checked_on_first_call(torch.cos, torch.sin, Options(strict=True))(x)
 
 
+@pytest.mark.long
 def test_the_backend_verifies_a_training_step():
     def step(x, w):
         return (x.mul_(2) * w).sin()

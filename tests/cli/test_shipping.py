@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 import torch
 import transformers
 from torch.export import Dim, export
@@ -63,6 +64,7 @@ def expect(name, model, *inputs):
     torch.save(cases, f"{name}.cases")
 
 
+@pytest.mark.long
 def test_results_run_at_other_sizes_with_torch_alone(cli):
     sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
     settings = {**SMALL, "num_attention_heads": 4, "attn_implementation": "eager"}

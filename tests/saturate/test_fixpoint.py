@@ -69,6 +69,7 @@ def test_a_workload_reaches_a_fixpoint(case):
     assert max(row["found again"], row["moved by shuffling"]) < MOST
 
 
+@pytest.mark.long
 def test_a_gather_that_has_moved_is_priced_as_it_is_when_read_back():
     assert measured("graph_network", training=False, shuffles=1)["found again"] < MOST
 
