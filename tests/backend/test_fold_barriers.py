@@ -14,7 +14,7 @@ class Frozen(nn.Module):
         self.fn, self.weights = fn, nn.ParameterList(weights)
 
     def forward(self, x):
-        return self.fn(x, *self.weights)
+        return self.fn(x, *[w for w in self.weights])  # torch 2.11 cannot unpack the list
 
 
 def compiled(model, x, **options):
