@@ -29,7 +29,7 @@ class Program(torch.nn.Module):
         self.fn, self.weights = fn, torch.nn.ParameterList(weights)
 
     def forward(self, *inputs):
-        return self.fn(*inputs, *self.weights)
+        return self.fn(*inputs, *[w for w in self.weights])  # torch 2.11 cannot unpack the list
 
 
 def results(make, wrap, grad, cast=lambda t: t):
