@@ -19,7 +19,7 @@ from eqsat_fx.encode.returned import mark_outputs, without_markers
 from eqsat_fx.extract import cost
 from eqsat_fx.fx.emit import Emitter
 from eqsat_fx.fx.regions import find_regions
-from eqsat_fx.fx.symbols import counted
+from eqsat_fx.fx.symbols import counts_of
 from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import (
     convolves_on_cpu,
@@ -40,6 +40,7 @@ from eqsat_fx.rebuild.stores import without_idle_stores
 from eqsat_fx.report import Report
 from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.liveness.analysis import Liveness
+from eqsat_fx.rewrites.operators.boundary import Boundary
 from eqsat_fx.rewrites.target.local import target_for
 from eqsat_fx.rewrites.terms.sizes import hint
 from eqsat_fx.rewrites.terms.tensors import is_symbolic, tensors_in
@@ -58,7 +59,7 @@ class Engine:
         modes = (t.fake_mode for t in values if isinstance(t, internals.FakeTensor))
         self.fake_mode = next(modes, None) or internals.FakeTensorMode()
         self.symbolic = is_symbolic(values)
-        self.counts = {s: n for node in job.module.graph.nodes for s, n in counted(node).items()}
+        self.counts = {**job.counts, **counts_of(job.module.graph)}
         self.analyses: dict[type, Any] = {}
         device = main_device(job.module.graph)
         with internals.real_tensors():
@@ -121,14 +122,19 @@ class Engine:
         frozen = {x: self.job.frozen[x.name] for x in self.graph.nodes if x.name in self.job.frozen}
         weights = {x for x in self.graph.nodes if x.name in self.job.weights}
         tracer = Tracer(self.fake_mode)
-        self.encoded = encode(self.graph, self.egraph, tracer, self.regions, frozen, weights)
+        known = self.regions, frozen, weights, self.job.copies
+        self.encoded = encode(self.graph, self.egraph, tracer, *known)
         root = self.encoded.terms[self.graph.output_node()]
         liveness = self.analyses[Liveness] = Liveness(root, self.egraph.terms, self.egraph.retired)
         liveness.masks.examples = example_values(self.encoded, self.job.examples)
 
     def price(self) -> Priced:
-        model = _cost_model(self)
+        model = self._for_all_copies(_cost_model(self))
         return price(self.egraph, self.encoded, model, freezing=bool(self.job.frozen))
+
+    def _for_all_copies(self, model: cost.CostModel) -> cost.CostModel:
+        copies = self.encoded.zones.copies
+        return lambda term: 0 if isinstance(term.op, Boundary) else copies(term) * model(term)
 
     def extract(self, priced: Priced) -> Choice:
         def cheapest(among: Priced) -> Choice:
@@ -138,6 +144,7 @@ class Engine:
         best = cheapest(priced)
         # No kernel is timed at sizes that no call has had.
         model = cost.custom(self.options.cost) if callable(self.options.cost) else cost.estimate
+        model = self._for_all_copies(model)
         forecast = Forecast(self.egraph, self.encoded, best, model, freezing=bool(self.job.frozen))
         safe = never_much_worse(best, priced, forecast, cheapest)
         may_branch = self.symbolic and self.gives_results
@@ -164,11 +171,13 @@ class Engine:
         comparison = Comparison(self.egraph, self.encoded, choice, self.emitted, graph)
         rewrites = comparison.rewrites()
         decisive = {rewrite.rule for rewrite in rewrites}
+        nodes = {x.name: x for x in self.graph.nodes}
+        softmaxes = unfused(self.encoded, saturation, choice)
         return Report(
             job.stage,
             rewrites,
             *comparison.totals(freezing=bool(job.frozen)),
-            unfused=unfused(self.encoded, saturation, choice),
+            unfused=[x for x in softmaxes for _ in range(comparison.copies_of(nodes[x.node]))],
             blocked=blocked(self.encoded, choice) if self.may_zero else None,
             enodes=len(self.egraph.terms),
             iterations=tuple(saturation.iterations),

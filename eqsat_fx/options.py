@@ -33,6 +33,7 @@ class Options:
     target: Target | str | os.PathLike[str] | None = None
     iteration_limit: int = 10_000
     padding: Literal["keep", "zero"] = "keep"
+    share_layers: bool | None = None
 
     @staticmethod
     def of(given: Mapping[str, Any], other_names: Iterable[str] = ()) -> Options:
@@ -57,6 +58,8 @@ class Options:
         for name in ("verify", "strict", "check"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if not isinstance(self.share_layers, bool | None):
+            raise ValueError(f"share_layers must be True, False or None, not {self.share_layers!r}")
         if isinstance(self.target, str | os.PathLike):
             object.__setattr__(self, "target", Target.load(self.target))
         if not isinstance(self.target, Target | None):

@@ -12,14 +12,21 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import eqsat_fx
 from eqsat_fx.backend.compilation import Compilation
 from eqsat_fx.backend.handover import decompositions
+from eqsat_fx.backend.layers import Retreat
 from eqsat_fx.options import Options
+from eqsat_fx.sharing.calls import calls_in
 
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 
 
+def with_bodies(graph):
+    """Its nodes, and those of a shared layer once for each call."""
+    return [*graph.nodes, *(x for call in calls_in(graph) for x in call.body.graph.nodes)]
+
+
 def operators(*graphs):
     """How often each operator is called. Our attention kernel also counts as torch's."""
-    nodes = [node for graph in graphs for node in graph.graph.nodes]
+    nodes = [node for graph in graphs for node in with_bodies(graph.graph)]
     found = Counter(
         n.target.overloadpacket.__name__ for n in nodes if hasattr(n.target, "overloadpacket")
     )
@@ -66,13 +73,20 @@ class Rebuilt:
         def partition(graph, *args, **kwargs):
             return min_cut_rematerialization_partition(joint(graph), *args, **kwargs)
 
-        return aot_autograd(
+        compiler = aot_autograd(
             fw_compiler=run,
             inference_compiler=lambda graph, inputs: run(joint(graph), inputs),
             partition_fn=partition,
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
-        )(module, inputs)
+        )
+        try:
+            return compiler(module, inputs)
+        except Retreat as retreat:
+            assert compilation.retreats(retreat)
+            return compiler(module, inputs)
+        finally:
+            compilation.layers.settings.close()
 
 
 class Optimized:

@@ -123,7 +123,12 @@ def _compiler(
     def compiler(example_inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
             compiled = compile_graph(module, example_inputs)
+        except Exception as error:
+            if not compilation.retreats(error):
+                raise
+            compiled = compile_graph(module, example_inputs)
         finally:
+            compilation.layers.settings.close()
             head_start.wait()
         report = compilation.report
         if not compilation.reached_joint_stage:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from eqsat_fx import internals
 from eqsat_fx.fx.emit import INHERITED
-from eqsat_fx.fx.values import value_of
+from eqsat_fx.fx.values import has_backward, value_of
 from eqsat_fx.rebuild.pinning import lasting_copy
 from eqsat_fx.rewrites.terms.sizes import shape_of
 from eqsat_fx.rewrites.terms.tensors import storages
@@ -38,8 +38,7 @@ def _keep_early_reads(graph: fx.Graph) -> None:
     """The backward must not compute a value again from an input that has since been overwritten."""
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     overwritten = {_storage(write, 0) for write in writes}
-    is_joint = any(x.name.startswith("tangents") for x in graph.find_nodes(op="placeholder"))
-    for node in graph.nodes if writes and is_joint else ():
+    for node in graph.nodes if writes and has_backward(graph) else ():
         is_forward = node.meta.get("partitioner_tag") != "is_backward"
         computes = node.op == "call_function" and not _is_view(node) and node not in writes
         read = storages([value_of(x) for x in node.all_input_nodes])

@@ -28,6 +28,7 @@ from eqsat_fx.internals.inductor import (
     config,
     should_bundle_autograd_cache,
 )
+from eqsat_fx.sharing.aliases import expose_aliases
 from eqsat_fx.warning import MOVED
 
 Run = Callable[[fx.Graph], Any]
@@ -141,6 +142,8 @@ class Handover:
                 # AOTInductor would fold the buffer's first value into the graph.
                 patches["freezing"], self._cause = False, _CompileAgain()
                 raise self._cause
+            with self._indispensable():
+                expose_aliases(graph)
             if recomputing_pays(graph):
                 self._recompute()
             joint(graph)
@@ -185,7 +188,7 @@ class Handover:
         keywords = {**given, "config_patches": patches, "decompositions": table}
         # The backward is lowered later, outside of `_compile`.
         lower = given.get("inner_compile") or inductor.lowering_compiler()
-        keywords["inner_compile"] = _collecting_seldom()(lower)
+        keywords["inner_compile"] = _collecting_seldom()(inductor.donating_to_outermost()(lower))
         inspect.signature(compile_fx).bind(None, None, **keywords)
         return partial(self._compile, partial(compile_fx, **keywords))
 

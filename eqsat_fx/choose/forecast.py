@@ -87,9 +87,10 @@ class Forecast:
 
     def nbytes(self, buffer: Buffer, probe: Probe) -> float:
         term = buffer.term
+        copies = self.encoded.zones.copies(term) if buffer.is_saved else 1
         if term.dtype and not buffer.is_scratch:
-            return probe(term.numel) * term.dtype.itemsize
-        return self._measured(_scratch if buffer.is_scratch else _bundle, term, probe)
+            return copies * probe(term.numel) * term.dtype.itemsize
+        return copies * self._measured(_scratch if buffer.is_scratch else _bundle, term, probe)
 
     def usage(self, buffers: list[Buffer], probe: Probe) -> list[float]:
         """The bytes in use at each step."""

@@ -33,6 +33,8 @@ class Buffer:
     first: int
     last: int
     is_scratch: bool = False
+    is_saved: bool = False
+    """It waits for the backward, as does its like in every other copy of its layer."""
 
 
 @dataclass(eq=False)
@@ -64,6 +66,7 @@ def buffers(schedule: Mapping[Term, fx.Node], *, freezing: bool) -> list[Buffer]
             continue
         for buffer in read:
             buffer.last = now
+            buffer.is_saved |= term.facts.backward and not buffer.term.facts.backward
         is_inlined = term.op.fusible or isinstance(term.op, Rowwise)
         is_inlined &= len(read) <= MOST_READS or (readers[step] == 1 and not term.requires_grad)
         if is_view(term) or (is_inlined and not step.is_stored):
@@ -77,7 +80,7 @@ def buffers(schedule: Mapping[Term, fx.Node], *, freezing: bool) -> list[Buffer]
     # The backward meets the steps in reverse, so a gradient lives between the same two.
     gradients = [Buffer(x.term, x.first, x.last) for x in saved if x.term.requires_grad]
     for buffer, last in saved.items():
-        buffer.last = max(buffer.last, last)
+        buffer.last, buffer.is_saved = max(buffer.last, last), last == len(steps)
     return found + gradients
 
 

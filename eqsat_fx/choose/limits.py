@@ -112,9 +112,10 @@ def _too_large(choice: Choice, differences: list[Difference], forecast: Forecast
     buffers, fused = None, {term for difference in differences for term in difference.fused}
     # A batch waits for all its members, however small, and meanwhile any other value may be held.
     affected = choice.chosen.values() if any(isinstance(x.op, Concat) for x in new) else new
+    copies = forecast.encoded.zones.copies
     touched = {x for term in affected for x in (term.eclass, *term.operands) if x.dtype}
     for probe in forecast.probes.corners:
-        if sum(probe(x.numel) * x.dtype.itemsize for x in touched) <= SPARE_BYTES:
+        if sum(copies(x) * probe(x.numel) * x.dtype.itemsize for x in touched) <= SPARE_BYTES:
             continue
         buffers = buffers or forecast.buffers(choice.chosen)
         is_example = probe is forecast.probes.corners[0]

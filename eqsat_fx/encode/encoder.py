@@ -15,6 +15,7 @@ from torch import fx
 from eqsat_fx import internals
 from eqsat_fx.encode.original import Original
 from eqsat_fx.encode.returned import is_marker
+from eqsat_fx.encode.zones import Zones
 from eqsat_fx.fx.effects import Effects, find_effects, has_effect, is_random
 from eqsat_fx.fx.in_place import make_pure
 from eqsat_fx.fx.regions import Regions
@@ -44,6 +45,7 @@ class Encoded:
     effects: Effects
     regions: Regions
     symbols: Symbols
+    zones: Zones
 
 
 def encode(
@@ -52,7 +54,8 @@ def encode(
     tracer: Tracer,
     regions: Regions,
     frozen: Mapping[fx.Node, object],
-    weights: Set[fx.Node] = frozenset(),
+    weights: Set[fx.Node],
+    copies: Mapping[int, int],
 ) -> Encoded:
     """Adds `graph` to `egraph`. In-place operators of `graph` are made pure where they can be."""
     calls = [n for n in graph.nodes if n.op.startswith("call") and n.target is not operator.getitem]
@@ -65,7 +68,8 @@ def encode(
         at_home = {n: trace for n, trace in traces.items() if n not in regions.away}
         make_pure(graph, at_home, tracer)
         traces |= at_home
-    encoded = Encoded(graph, {}, find_effects(graph, traces), regions, Symbols(graph))
+    zones = Zones(copies, egraph.terms)
+    encoded = Encoded(graph, {}, find_effects(graph, traces), regions, Symbols(graph), zones)
     encoder = _Encoder(encoded, egraph, frozen, weights)
     with setting.applied(replace(setting.current(), translating=True)):
         for node in graph.nodes:

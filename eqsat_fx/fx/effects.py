@@ -48,7 +48,7 @@ def find_effects(graph: fx.Graph, traces: Mapping[fx.Node, Trace | None]) -> Eff
             holders[storage].append(node)
         if node.op.startswith("call"):
             mutated.update(*(storages(value_of(x)) for x in writes(node, traces.get(node))))
-            if _reads_storage(node, traces.get(node)):
+            if reads_storage(node, traces.get(node)):
                 inspected.update(*(storages(value_of(x)) for x in node.all_input_nodes))
     touching = {node for storage in mutated for node in holders[storage]}
     touching |= {user for node in touching for user in node.users}
@@ -136,7 +136,7 @@ def _is_bookkeeping(node: fx.Node) -> bool:
     return isinstance(value_of(node), SYMBOLIC) and (scalars or node.target in ("size", "stride"))
 
 
-def _reads_storage(node: fx.Node, trace: Trace | None) -> bool:
+def reads_storage(node: fx.Node, trace: Trace | None) -> bool:
     if trace is None:
         name = str(getattr(node.target, "__name__", node.target))
         return name.startswith((*_WRITES_LATER, *_READS_STORAGE))

@@ -20,6 +20,8 @@ from eqsat_fx.rewrites.tracing import Decompositions, Recorded, Recorder
 aten = torch.ops.aten
 EMITTED = "eqsat_emitted"
 """In the `meta` of a subgraph of our own making, which must stay as it is."""
+ZONE = "eqsat_zone"
+"""In the `meta` of a node that belongs to one copy of a layer, whatever it reads."""
 INHERITED = (
     *("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom", "from_node"),
     *("partitioner_tag", "recompute", "ac_graph_id", "seq_nr"),
@@ -57,6 +59,8 @@ class Emitter:
         self.key = value_key(next(iter(graph.nodes)))
         self.origin = graph.output_node()
         """The node whose source line and tags new nodes inherit."""
+        self.zone: int | None = None
+        """That of the dropout for which new nodes draw."""
         self._results: list[fx.Node] = []
         self._scalars: dict[Hashable, Emitted] = {}
         self._counters: dict[Size, fx.Node] = {}
@@ -133,6 +137,8 @@ class Emitter:
         if isinstance(target, internals.OpOverload):
             alike = self.origin.meta if target is self.origin.target else {}
             node.meta["original_aten"] = alike.get("original_aten", target)
+            if self.zone is not None and torch.Tag.nondeterministic_seeded in target.tags:
+                node.meta[ZONE] = self.zone
         if target is aten.nonzero.default:
             _, *shares = setting.current().counts[count := normal(value.size(0))]
             node.meta["custom"] = node.meta.get("custom", {}) | {LIVE_SHARE: tuple(shares)}

@@ -4,8 +4,10 @@ Rules work in one mode, the graph's home. A stretch in any other mode is kept wh
 """
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -13,8 +15,6 @@ from torch import fx
 from eqsat_fx import internals
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.rewrites.terms.tensors import SYMBOLIC, tensors_in
-
-_SWITCHES = (internals.SET_GRAD, internals.ENTER_AUTOCAST, internals.EXIT_AUTOCAST)
 
 
 class UnknownModeError(Exception):
@@ -31,10 +31,23 @@ class Regions:
     """For each switch that leaves home, the values that the stretch after it reads."""
 
 
-def find_regions(graph: fx.Graph) -> Regions:
+class Mode(NamedTuple):
+    grad: bool
+    """False once the graph has switched gradients off."""
+    autocast: tuple[tuple[str, torch.dtype], ...]
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        grad = self.grad and torch.is_grad_enabled()
+        with torch.set_grad_enabled(grad), internals.autocast_as(dict(self.autocast)):
+            yield
+
+
+def modes_before(graph: fx.Graph) -> dict[fx.Node, Mode]:
     grad, stack = True, [internals.autocasting()]
-    modes: dict[fx.Node, tuple[bool, tuple[tuple[str, torch.dtype], ...]]] = {}
+    modes: dict[fx.Node, Mode] = {}
     for node in graph.nodes:
+        modes[node] = Mode(grad, tuple(stack[-1].items()))
         if node.target is internals.SET_GRAD:
             grad = bool(node.args[0])
         elif node.target is internals.ENTER_AUTOCAST:
@@ -45,11 +58,18 @@ def find_regions(graph: fx.Graph) -> Regions:
             raise UnknownModeError(
                 f"the graph calls {getattr(node.target, '__name__', node.target)}"
             )
-        elif node.op != "placeholder":
-            modes[node] = (grad, tuple(stack[-1].items()))
-    if not grad:
+    return modes
+
+
+def find_regions(graph: fx.Graph) -> Regions:
+    modes = {
+        node: mode
+        for node, mode in modes_before(graph).items()
+        if node.op != "placeholder" and node.target not in internals.SWITCHES
+    }
+    if not modes[graph.output_node()].grad:
         raise UnknownModeError("the graph leaves gradients switched off")
-    home = Counter(mode for mode in modes.values() if mode[0]).most_common(1)[0][0]
+    home = Counter(mode for mode in modes.values() if mode.grad).most_common(1)[0][0]
     away: set[fx.Node] = set()
     entries: dict[fx.Node, list[fx.Node]] = {}
     reads: list[fx.Node] | None = None
@@ -60,7 +80,7 @@ def find_regions(graph: fx.Graph) -> Regions:
             reads = entries.setdefault(node, []) if reads is None else reads
             reads += [x for x in node.all_input_nodes if x not in away]
             away.add(node)
-    return Regions(dict(home[1]), away, entries)
+    return Regions(dict(home.autocast), away, entries)
 
 
 def _entered(
@@ -77,7 +97,7 @@ def _may_switch_mode(node: fx.Node) -> bool:
     module = getattr(target, "__module__", None) or ""
     if node.op != "call_function" or target in internals.HARMLESS_CALLS:
         return False
-    if target in _SWITCHES or "functorch" in module or "forward_ad" in module:
+    if target in internals.SWITCHES or "functorch" in module or "forward_ad" in module:
         return True
     operator = internals.OpOverload | internals.OpOverloadPacket | internals.HigherOrderOperator
     gives_data = tensors_in(value) or isinstance(value, (*SYMBOLIC, tuple, list))

@@ -43,6 +43,10 @@ def counted(node: fx.Node) -> dict[Size, Count]:
     return {count: Count(normal(value_of(node.all_input_nodes[0]).numel()), *shares)}
 
 
+def counts_of(graph: fx.Graph) -> dict[Size, Count]:
+    return {s: n for node in graph.nodes for s, n in counted(node).items()}
+
+
 class Symbols:
     def __init__(self, graph: fx.Graph) -> None:
         self.sources: dict[Size, tuple[fx.Node, int | None]] = {}
@@ -60,7 +64,7 @@ class Symbols:
         if type(size) is int or size in self.sources or size in setting.current().counts:
             return True
         if size not in self._computable:
-            function, parts = _parts(size)
+            function, parts = parts_of(size)
             self._computable[size] = bool(function) and all(map(self.can_compute, parts))
         return self._computable[size]
 
@@ -70,7 +74,7 @@ class Symbols:
             return size
         if size in self.sources or size in setting.current().counts:
             return read(size)
-        function, parts = _parts(size)
+        function, parts = parts_of(size)
         if function is None:
             raise NotImplementedError(f"cannot compute the size {size} from the inputs")
         return reduce(
@@ -78,7 +82,7 @@ class Symbols:
         )
 
 
-def _parts(size: sympy.Expr) -> tuple[Callable[..., Any] | None, list[Size]]:
+def parts_of(size: sympy.Expr) -> tuple[Callable[..., Any] | None, list[Size]]:
     if size.is_Pow and size.exp.is_Integer and size.exp > 0:
         return operator.mul, [normal(size.base)] * int(size.exp)
     return _OPERATORS.get(type(size)), [normal(part) for part in size.args]

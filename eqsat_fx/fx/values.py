@@ -44,6 +44,11 @@ def is_outermost(graph: fx.Graph) -> bool:
     return "desc" in graph.output_node().meta
 
 
+def has_backward(graph: fx.Graph) -> bool:
+    """True for a joint graph."""
+    return any(x.name.startswith("tangents") for x in graph.find_nodes(op="placeholder"))
+
+
 def main_device(graph: fx.Graph) -> torch.device:
     """The accelerator that the graph uses, or else the CPU."""
     devices = (x.device for node in graph.nodes for x in tensors_in(value_of(node)))

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from torch import fx
 
-from eqsat_fx.rewrites.setting import DEAD
+from eqsat_fx.rewrites.setting import DEAD, Count
 
 Stage = Literal["forward", "joint", "inference"]
 _DECOMPOSED = re.compile(r"interpolate|_?upsample.*|inverse|linalg_inv(\.default)?")
@@ -41,6 +41,10 @@ class Job:
     """The real values of the inputs, by name, where a prediction is for one call."""
     dead: float = DEAD
     """The share of rows that a mask discards, where no example tells."""
+    copies: Mapping[int, int] = field(default_factory=dict)
+    """For each zone of the graph that stands for the copies of a layer, their number."""
+    counts: Mapping[Any, Count] = field(default_factory=dict)
+    """The counts of live rows that the graph around a body finds."""
 
     @property
     def has_gradients(self) -> bool:

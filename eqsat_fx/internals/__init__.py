@@ -40,6 +40,9 @@ __all__ = [
 SET_GRAD = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+SWITCHES = SET_GRAD, ENTER_AUTOCAST, EXIT_AUTOCAST
+INVOKE = torch.ops.higher_order.invoke_subgraph
+FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2
 HARMLESS_CALLS = (torch._check, torch._assert, torch._C._log_api_usage_once)
 """Calls in Dynamo's graphs that return nothing, yet change no mode."""
 TENSOR_FUNCTION_MODULES = (

@@ -87,6 +87,11 @@ def is_whole_call(module: fx.GraphModule) -> bool:
     return not _translator() or all(Path(name).is_relative_to(own) for name in callers)
 
 
+def is_control_flow(error: Exception) -> bool:
+    """True for what a compiler raises to have Dynamo trace again, or leave the frame alone."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
+
+
 def is_checkpoint(node: fx.Node) -> bool:
     return node.op == "call_function" and str(node.target) == "tag_activation_checkpoint"
 

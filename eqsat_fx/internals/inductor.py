@@ -2,8 +2,8 @@
 
 import ast
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -109,6 +109,45 @@ def probe_instruction_sets() -> None:
 def recomputing_operands() -> AbstractContextManager[Any]:
     """Lets the partitioner compute again a value that a library kernel of the backward reads."""
     return torch._functorch.config.patch(ban_recompute_materialized_backward=False)
+
+
+@contextmanager
+def donating_to_outermost() -> Iterator[None]:
+    """A backward may write over some of its inputs, which Inductor knows by their places.
+
+    It would write over the operands at the same places of each region and branch too.
+    """
+    from torch._inductor.graph import SubgraphLowering
+    from torch._inductor.virtualized import V
+
+    class Outermost(list[int]):
+        def __contains__(self, place: object) -> bool:
+            return not isinstance(V.graph, SubgraphLowering) and super().__contains__(place)
+
+    known = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    if known is None or not (donated := known.bw_donated_idxs):
+        yield
+        return
+    known.bw_donated_idxs = Outermost(donated)
+    try:
+        yield
+    finally:
+        known.bw_donated_idxs = donated
+
+
+def lowering_backward_at_once() -> AbstractContextManager[Any]:
+    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+
+
+def obstacle_to_regions(graph: fx.Graph) -> str | None:
+    """What keeps this compile from calling a body through `invoke_subgraph`, if anything does."""
+    if config.cpp_wrapper or compiles_a_package():
+        return "Inductor's C++ wrapper cannot call a region"
+    if config.freezing and not torch.is_grad_enabled():
+        return "freezing folds the weights of each copy"
+    if config.triton.cudagraphs:
+        return "CUDA graphs are on"
+    return None
 
 
 def being_generated() -> tuple[fx.Graph, Any]:

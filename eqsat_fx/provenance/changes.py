@@ -15,6 +15,7 @@ from eqsat_fx.fx.emit import Emitted
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.report.records import Line, Rewrite, Totals
 from eqsat_fx.rewrites.laws.rule import Rule
+from eqsat_fx.rewrites.operators.boundary import BOUNDARY
 from eqsat_fx.rewrites.rules import RULES, SCHEDULE
 from eqsat_fx.rewrites.terms.indexed import View
 from eqsat_fx.rewrites.terms.tensors import storages, tensors_in
@@ -83,12 +84,16 @@ class Comparison:
             causes = self.rules(change)
             rules = tuple(dict.fromkeys(rule.name for rule in causes)) or (SHARED,)
             tolerance = max((rule.tolerance for rule in causes), default=0)
-            found.append(
-                Rewrite(
-                    node.name, rules, saving, next(names), next(names), *_place(node), tolerance
-                )
+            saving /= self.copies_of(node)
+            rewrite = Rewrite(
+                node.name, rules, saving, next(names), next(names), *_place(node), tolerance
             )
+            found += [rewrite] * self.copies_of(node)
         return found
+
+    def copies_of(self, node: fx.Node) -> int:
+        """How many nodes of the program it stands for."""
+        return 1 if node.target is BOUNDARY else self.encoded.zones.copies(self.encoded.terms[node])
 
     @property
     def sides(self) -> tuple[Sequence[Term], Sequence[Term]]:
@@ -97,11 +102,13 @@ class Comparison:
         return before, list(self.choice.chosen.values())
 
     def totals(self, *, freezing: bool) -> tuple[Totals, Totals]:
-        before, after = self.sides
+        (before, after), copies = self.sides, self.encoded.zones.copies
         amounts = {x: _amounts(x, freezing) for x in dict.fromkeys([*before, *after])}
 
         def total(graph: fx.Graph, terms: Sequence[Term]) -> Totals:
-            kernels, flops, size = (round(sum(amounts[x][i] for x in terms)) for i in range(3))
+            kernels, flops, size = (
+                round(sum(copies(x) * amounts[x][i] for x in terms)) for i in range(3)
+            )
             seconds = sum(self.choice.costs[x] for x in terms)
             return Totals(len(graph.nodes), kernels, flops, size, seconds)
 

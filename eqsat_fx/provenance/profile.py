@@ -20,7 +20,7 @@ from eqsat_fx.rewrites.terms.term import Term
 
 def verdict(stage: str, comparison: Comparison, rewrites: Sequence[Rewrite]) -> Verdict:
     costs, origins = comparison.choice.costs, comparison.egraph.origins
-    before, after = comparison.sides
+    (before, after), copies = comparison.sides, comparison.encoded.zones.copies
     seconds = [(x, costs[x], 0.0) for x in before]
     seconds += [(x, 0.0, costs[x] / (PREFERENCE if x.op.is_preferred else 1)) for x in after]
     kinds = {x: _kind(x) for x in {*before, *after}}
@@ -31,7 +31,7 @@ def verdict(stage: str, comparison: Comparison, rewrites: Sequence[Rewrite]) -> 
         stage,
         before=sum(x for _, x, _ in seconds),
         after=sum(x for _, _, x in seconds),
-        floor=sum(_least_seconds(part) for x in after for part in _parts(x)),
+        floor=sum(copies(x) * _least_seconds(part) for x in after for part in _parts(x)),
         kinds=totals(Spent(kinds[x], *both) for x, *both in seconds),
         modules=totals(Spent(blocks[paths[x]], *both) for x, *both in seconds),
         gains=by_rule(_gains(comparison, rewrites, lineage)),
@@ -45,17 +45,18 @@ def _gains(comparison: Comparison, rewrites: Sequence[Rewrite], lineage: Lineage
     changes = {change.node.name: change for change in comparison.changes}
     sharing = Counter(x for change in comparison.changes for x in change.new)
     for rewrite in rewrites:
-        left = rewrite.saving
+        left, repeats = rewrite.saving, comparison.copies_of(changes[rewrite.node].node)
         for kernel in (x for x in changes[rewrite.node].new if x.op.library):
             step = egraph.steps[kernel.number]
             if not step or step.rule.phase != "kernels" or step.rule.name == rewrite.rule:
                 continue
             plain = (x for x in lineage.ancestors(kernel) if x in costs)
-            saving = (costs[next(plain, kernel)] - costs[kernel]) / sharing[kernel]
+            saving = (costs[next(plain, kernel)] - costs[kernel]) / sharing[kernel] / repeats
             if saving > 0:
                 left -= saving
                 line = source_line(egraph.origins[lineage.first(kernel).number])
-                yield Gain(step.rule.name, 1, saving, line, 0)
+                count = max(comparison.encoded.zones.copies(kernel) // repeats, 1)
+                yield Gain(step.rule.name, count, saving, line, 0)
         yield Gain(rewrite.rule, 1, left, rewrite.source, rewrite.tolerance)
 
 

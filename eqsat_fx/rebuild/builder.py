@@ -45,7 +45,7 @@ def rebuild(
     builder = _Builder(encoded, outside, emitter)
     inside: dict[Term, Emitted] = {}
     for term, place in steps.items():
-        emitter.origin = place
+        emitter.origin, emitter.zone = place, encoded.zones.drawing(term)
         if term.eclass in outside:
             builder.emit(term)
         elif term.eclass not in builder.values:

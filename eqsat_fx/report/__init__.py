@@ -22,6 +22,7 @@ class Report(Findings):
             "checks": self.checks and asdict(self.checks),
             "blocked": self.blocked and asdict(self.blocked),
             "verdict": self.verdict and {"speedup": self.verdict.speedup, **asdict(self.verdict)},
+            "shared": [asdict(x) for x in self.shared],
             "target": self.target and asdict(self.target),
         }
 

@@ -108,6 +108,19 @@ class Checks:
         return "; ".join([*parts, *(f"left out {name}, which is wrong" for name in self.left_out)])
 
 
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """A layer that was traced, optimized and compiled once for all its copies."""
+
+    module: str
+    """Such as `model.layers.*`, where the graph records it."""
+    copies: int
+    nodes: int
+
+    def __str__(self) -> str:
+        return f"{self.copies} copies of {self.module or 'a layer'} ({self.nodes} nodes each)"
+
+
 class Line(NamedTuple):
     """One node of a graph."""
 
@@ -173,6 +186,10 @@ class Findings:
     blocked: Blocked | None = None
     verdict: Verdict | None = None
     """A joint stage's counts the forward stage too. That of `explain` is the backend's."""
+    shared: Sequence[Shared] = ()
+    """The other fields count every copy, except those that describe the search."""
+    unshared: str | None = None
+    """Why layers that repeat were compiled one by one."""
 
     def alike(self) -> list[list[Rewrite]]:
         """The rewrites by rule and source line, the greatest saving first.

@@ -35,6 +35,10 @@ def _lines(report: Findings) -> Iterator[str]:
     if verdict:
         yield from _unlocks(verdict)
     yield f"Search: {report.before.nodes} -> {report.after.nodes} nodes, {report.saturation}"
+    for layer in report.shared:
+        yield f"  compiled once: {layer}"
+    if report.unshared:
+        yield f"  repeated layers were compiled one by one: {report.unshared}"
     if report.cached:
         yield "  served from Inductor's cache: this is the report of the compile that filled it"
     if report.checks and (report.rewrites or report.checks.left_out):

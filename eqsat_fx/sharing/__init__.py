@@ -1,0 +1,1 @@
+"""Repeated layers: each is traced, optimized and compiled once."""

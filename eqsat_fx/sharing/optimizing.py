@@ -1,0 +1,118 @@
+"""Optimizes a graph of calls as a whole, in a time that does not grow with their number."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import fx
+
+from eqsat_fx import internals
+from eqsat_fx.extract.cost import analytic
+from eqsat_fx.fx.effects import has_effect, writes
+from eqsat_fx.fx.regions import modes_before
+from eqsat_fx.fx.tracing import Tracer
+from eqsat_fx.inputs.job import Job
+from eqsat_fx.options import Options
+from eqsat_fx.pipeline import run
+from eqsat_fx.report import Report
+from eqsat_fx.rewrites.terms.term import Work
+from eqsat_fx.sharing.abridging import Abridger
+from eqsat_fx.sharing.calls import Call, Unshared, inline, unwrap_writes
+from eqsat_fx.sharing.expanding import Layer, Uneven, expand
+from eqsat_fx.sharing.faking import faking
+from eqsat_fx.sharing.reporting import for_all_copies
+from eqsat_fx.sharing.runs import Run, runs_in
+
+MOST_APART = 2
+"""So many of a run's last copies may be rewritten each in a way of its own."""
+MOST_LOST = 0.02
+_CALL, _VALUE = 2e-6, 2e-7
+"""Seconds of Python, for a call and for each value that it takes or gives."""
+_TRAINED, _TRANSPOSING = 3, 4
+"""How many times as much a training step loses, and the passes that two changes of layout cost."""
+
+
+def optimized(job: Job, options: Options) -> tuple[fx.Graph, Report]:
+    """Raises `Unshared` where a rewrite would be lost. Adds new bodies to `job.module`."""
+    apart: Counter[int] = Counter()
+    seconds: Counter[str] = Counter()
+    while True:
+        graph = internals.copy_graph(job.module.graph)
+        module = fx.GraphModule(job.module, graph)
+        with faking(graph, gradients=job.has_gradients, is_lowered=job.stage != "forward") as mode:
+            abridged = _abridged(module.graph, mode, apart)
+        if not abridged.gaps:
+            raise Unshared("too few layers are rewritten alike")
+        if abridged.reads_left_out and options.padding == "zero":
+            raise Unshared("padding is told by the outputs, and layers pass values to others")
+        copies = {x.zone: x.copies for gap in abridged.gaps for x in gap.samples}
+        graph, report = run(
+            replace(job, module=module, weights=abridged.weights, copies=copies), options
+        )
+        seconds.update(report.seconds)
+        if abridged.reads_left_out and report.verdict and report.verdict.padded is not None:
+            raise Unshared("the rows that a mask discards would not be known to each layer")
+        try:
+            with faking(graph, gradients=job.has_gradients, is_lowered=job.stage != "forward"):
+                layers = expand(graph, abridged)
+        except Uneven as uneven:
+            apart[uneven.run] += 1
+            if apart[uneven.run] > MOST_APART:
+                raise
+        else:
+            break
+    if options.share_layers is None and (share := _cost(layers, report)) > MOST_LOST:
+        raise Unshared(f"calling each copy is predicted to cost {share:.0%} of the run time")
+    for node in graph.find_nodes(op="get_attr"):
+        if not hasattr(job.module, name := str(node.target).partition(".")[0]):
+            setattr(job.module, name, getattr(module, name))
+    return graph, for_all_copies(replace(report, seconds=dict(seconds)), layers)
+
+
+def _cost(layers: Sequence[Layer], report: Report) -> float:
+    """The calls, and what Inductor cannot fuse across them, as a share of the time."""
+    assert report.target is not None
+    lost = 0.0
+    for layer in layers:
+        sample, values = layer.sample, len(layer.operands) + len(layer.escaping)
+        passes = _TRANSPOSING * sample.is_image
+        work = Work(read=(1 + passes) * sample.handed, written=passes * sample.handed, loops=1)
+        each = analytic.seconds(work, torch.float32, report.target) + _CALL + _VALUE * values
+        lost += sample.copies * each * (_TRAINED if report.stage == "forward" else 1)
+    return lost / report.after.seconds
+
+
+def _abridged(
+    graph: fx.Graph, mode: internals.FakeTensorMode, apart: Mapping[int, int]
+) -> Abridger:
+    unwrap_writes(graph)
+    tracer = Tracer(mode)
+    trace = cache(tracer)
+
+    def is_pure(node: fx.Node) -> bool:
+        is_call = node.op.startswith("call")
+        return not is_call or not (has_effect(node, trace(node)) or writes(node, trace(node)))
+
+    weights = internals.parameters(graph)
+    abridger, modes = Abridger(graph, tracer, weights), modes_before(graph)
+    for whole in runs_in(graph, weights, is_pure):
+        kept = _alike(whole, apart.get(len(abridger.gaps), 0))
+        with mode, modes[whole.calls[0].node].entered():
+            for call in whole.calls:
+                if call not in kept:
+                    inline(call)
+            if kept:
+                abridger.abridge(replace(whole, calls=kept), modes[kept[0].node])
+    return abridger
+
+
+def _alike(run: Run, apart: int) -> Sequence[Call]:
+    """Without the last `apart`, nor any at either end that is the only one of its kind."""
+    calls = list(run.calls[: len(run.calls) - apart])
+    alone = {x.calls[0] for x in replace(run, calls=calls).kinds if len(x.calls) == 1}
+    for end in (0, -1):
+        while calls and calls[end] in alone:
+            del calls[end]
+    return calls
