@@ -134,7 +134,9 @@ class Engine:
 
     def _for_all_copies(self, model: cost.CostModel) -> cost.CostModel:
         copies = self.encoded.zones.copies
-        return lambda term: 0 if isinstance(term.op, Boundary) else copies(term) * model(term)
+        return lambda term: (
+            copies(term) * (cost.estimate if isinstance(term.op, Boundary) else model)(term)
+        )
 
     def extract(self, priced: Priced) -> Choice:
         def cheapest(among: Priced) -> Choice:

@@ -91,6 +91,7 @@ class Compilation:
 
     def forward_stage(self, graph: fx.Graph) -> None:
         from eqsat_fx import internals
+        from eqsat_fx.backend import checkpoints
         from eqsat_fx.inputs.job import decomposed
 
         # The bodies of higher-order operators come here too, but not their grad mode.
@@ -105,7 +106,7 @@ class Compilation:
                 if is_wanted:
                     self._through_checkpoints()
                 if not self.training:
-                    self._outline(self.module.graph)
+                    self._outline(checkpoints.opened(self.module.graph))
 
     def _outline(self, graph: fx.Graph) -> bool:
         try:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from eqsat_fx.backend.replays import bodies
 from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
 from eqsat_fx.kernels.cpu.native import buffers
@@ -14,7 +15,8 @@ from eqsat_fx.warning import MOVED
 def makes_large_buffers(graph: fx.Graph) -> bool:
     made = tensors_in([value_of(x) for x in graph.nodes if x.op.startswith("call")])
     sizes = (x.numel() * x.dtype.itemsize for x in made if x.is_cpu)
-    return any(type(size) is not int or size >= buffers.LEAST for size in sizes)
+    is_large = any(type(size) is not int or size >= buffers.LEAST for size in sizes)
+    return is_large or any(map(makes_large_buffers, bodies(graph)))
 
 
 class BeforeGeneration(inductor.SchedulerPass):

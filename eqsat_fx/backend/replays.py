@@ -8,13 +8,14 @@ drawn random numbers without gradients, its training graphs keep Inductor's gene
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from operator import attrgetter
 from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
+
+from eqsat_fx.fx.values import attribute
 
 
 @dataclass
@@ -33,10 +34,8 @@ def draws_of(code: CodeType | None) -> Draws:
 
 def bodies(graph: fx.Graph) -> list[fx.Graph]:
     """Those of its higher-order operators, such as checkpoints."""
-    named = (
-        attrgetter(str(x.target))(graph.owning_module) for x in graph.find_nodes(op="get_attr")
-    )
-    return [x.graph for x in named if isinstance(x, fx.GraphModule)]
+    named = map(attribute, graph.find_nodes(op="get_attr"))
+    return list({x.graph: None for x in named if isinstance(x, fx.GraphModule)})
 
 
 def may_drop(graph: fx.Graph) -> bool:

@@ -19,7 +19,7 @@ from eqsat_fx.fx.emit import ZONE
 from eqsat_fx.fx.regions import Mode
 from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import value_key, value_of
-from eqsat_fx.rewrites.operators.boundary import BOUNDARY
+from eqsat_fx.rewrites.operators.boundary import BOUNDARY, HANDED
 from eqsat_fx.rewrites.terms.tensors import storages
 from eqsat_fx.sharing.calls import Unshared, erase, inlined
 from eqsat_fx.sharing.faking import blank
@@ -49,7 +49,7 @@ class LeftOut:
 
     sample: Sample
     given: list[str | int]
-    """For each input of the sample: the input or the output that is this call's."""
+    """For each input of the sample: the input that is this call's, or its place among the handed."""
     escaping: list[str | None]
     """For each output of the sample: the input that stands for this call's, if that is read."""
 
@@ -92,6 +92,7 @@ class Abridger:
             raise Unshared("a layer reads one value twice")
         places = {i: self._input(value_of(x), trained=False) for i, x in state.items()}
         samples: dict[Kind, Sample] = {}
+        start = last.node.prev
         with self.graph.inserting_before(last.node):
             for kind in run.kinds:
                 samples[kind] = sample = Sample(zone, len(kind.calls))
@@ -101,15 +102,21 @@ class Abridger:
             state = {i: self._boundary(x, places[i], zone) for i, x in state.items()}
         kinds = {call: kind for kind in run.kinds for call in kind.calls}
         standing: dict[fx.Node, fx.Node] = {}
-        left_out = []
+        left_out, handed = [], list[fx.Node]()
         for call in run.calls:
             kind, results = kinds[call], call.results
-            given = [self._given(standing.get(x, x)) for x in (call.operands[i] for i in kind.own)]
+            given = [
+                self._given(standing.get(x, x), handed)
+                for x in (call.operands[i] for i in kind.own)
+            ]
             for i in kind.escaping:
                 if i in results and not (call is last and i in state):
                     standing[results[i]] = self._input(value_of(results[i]), is_exact=True)
             escaping = [standing.get(results.get(i)) for i in kind.escaping]  # type: ignore[arg-type]
             left_out.append(LeftOut(samples[kind], given, [x and x.name for x in escaping]))
+        if handed:
+            with self.graph.inserting_before(start.next):
+                self.graph.call_function(HANDED, (handed, zone))
         for call in reversed(run.calls):
             for i, item in call.results.items():
                 self.reads_left_out |= item in standing and any(
@@ -142,9 +149,12 @@ class Abridger:
         sample.outputs = [self._output(results[i]) for i in kind.escaping]
         return results
 
-    def _given(self, node: fx.Node) -> str | int:
+    def _given(self, node: fx.Node, handed: list[fx.Node]) -> str | int:
         self.reads_left_out |= node.op != "placeholder" or node.name in self.added
-        return node.name if node.op == "placeholder" else self._output(node)
+        if node.op == "placeholder":
+            return node.name
+        handed.append(node)
+        return len(handed) - 1
 
     def _input(self, like: object, *, trained: bool = True, is_exact: bool = False) -> fx.Node:
         if not isinstance(like, torch.Tensor):

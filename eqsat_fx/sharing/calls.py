@@ -58,7 +58,8 @@ def described(value: object) -> Hashable:
     if isinstance(value, torch.Tensor):
         is_dense = value.layout == torch.strided and not value.is_nested
         sizes = tuple(map(normal, (*value.shape, *value.stride()))) if is_dense else id(value)
-        return type(value), sizes, value.dtype, value.device, value.requires_grad
+        is_trained = value.requires_grad and torch.is_grad_enabled()
+        return type(value), sizes, value.dtype, value.device, is_trained
     if isinstance(value, list | tuple):
         return tuple(map(described, value))
     return value.node.expr if isinstance(value, SYMBOLIC) else type(value)

@@ -16,9 +16,9 @@ from eqsat_fx import internals
 from eqsat_fx.fx.emit import ZONE
 from eqsat_fx.fx.regions import Mode, modes_before
 from eqsat_fx.fx.values import attribute, value_key, value_of
-from eqsat_fx.rewrites.operators.boundary import BOUNDARY
+from eqsat_fx.rewrites.operators.boundary import BOUNDARY, HANDED
 from eqsat_fx.rewrites.terms.tensors import storages, tensors_in
-from eqsat_fx.sharing.abridging import Abridger, Gap, Sample
+from eqsat_fx.sharing.abridging import Abridger, Gap, LeftOut, Sample
 from eqsat_fx.sharing.calls import Body, Mark, Part, Unshared, add_call, attached, mark
 from eqsat_fx.sharing.faking import blank
 from eqsat_fx.sharing.fitting import RESHAPES, laid_out, recorded
@@ -91,11 +91,20 @@ class _Expander:
         layers = [
             self._layer(gap, *side, own, likes) for side, own in zip(sides, members, strict=True)
         ]
+        handed: Any = ()
+        for node in graph.find_nodes(op="call_function", target=HANDED):
+            if node.args[1] == gap.after:
+                handed = node.args[0]
+                graph.erase_node(node)
+
+        def own(call: LeftOut) -> list[fx.Node]:
+            return [self.inputs[x] if isinstance(x, str) else handed[x] for x in call.given]
+
         stand_ins = [self.inputs[x] for call in gap.calls for x in call.escaping if x]
         inside = {x for own in members for x in own}.union(*(cut.values() for cut in cuts))
         needed = [x for layer in layers for x in layer.operands if x not in inside]
         needed += [x.all_input_nodes[0] for x in cuts[0].values()]
-        needed += [self._given(x) for call in gap.calls for x in call.given]
+        needed += [x for call in gap.calls for x in own(call)]
         readers = [y for x in (*stand_ins, *cuts[-1].values()) for y in x.users]
         place = self._place(
             gap, max(needed), max(inside), min(readers, default=graph.output_node())
@@ -111,8 +120,7 @@ class _Expander:
             for call in gap.calls:
                 layer, entry = by_zone[call.sample.zone]
                 given = {entry[form]: x for form, x in state.items()}
-                own = (self.inputs[x] for x in call.sample.inputs)
-                given |= dict(zip(own, map(self._given, call.given), strict=True))
+                given |= dict(zip(map(self.inputs.get, call.sample.inputs), own(call), strict=True))
                 values = [blank(value_of(x)) for x in layer.body.graph.output_node().args[0]]  # type: ignore[union-attr]
                 operands = [given.get(x, x) for x in layer.operands]
                 results = add_call(graph, layer.name, operands, values)
@@ -134,9 +142,6 @@ class _Expander:
 
     def _like(self, node: fx.Node, like: torch.Tensor, reader: fx.Node | None = None) -> fx.Node:
         return laid_out(node, like, reader and value_of(reader), self.symbols)
-
-    def _given(self, source: str | int) -> fx.Node:
-        return self.inputs[source] if isinstance(source, str) else self.outputs[source]
 
     def _members(self, sample: Sample, entry: Cut, exit: Cut) -> set[fx.Node]:
         def readers(node: fx.Node) -> list[fx.Node]:

@@ -22,7 +22,10 @@ def boundary(x: torch.Tensor, places: torch.Tensor, zone: int) -> torch.Tensor:
 
 boundary.register_fake(lambda x, places, zone: torch.empty_like(places, dtype=x.dtype))
 boundary.register_autograd(lambda context, gradient: (gradient, None, None))
-BOUNDARY = torch.ops.eqsat.boundary.default
+torch.library.define("eqsat::handed", "(Tensor[] values, int zone) -> ()")
+BOUNDARY, HANDED = torch.ops.eqsat.boundary.default, torch.ops.eqsat.handed.default
+"""The second reads the values that the graph computes for the copies which are left out."""
+_PERMUTED = 1000
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class Boundary(Pointwise):
         return int(self.arguments[-1])
 
     def work(self, term: Term) -> Work:
-        return Work()
+        """Nothing is gained by passing a value in another order, and the copies must agree."""
+        is_permuted = self.signature.operands[1] != self.signature.result
+        return Work(read=term.nbytes * (_PERMUTED if is_permuted else 1), loops=1)
 
 
 @translates(BOUNDARY, exact=True)
