@@ -29,7 +29,7 @@ def _innermost(stack: str) -> str:
 def module_path(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path, _ = next(reversed(stack.values()), ("", None))
-    return re.sub(r"^L\['self'\]\.?", "", path)
+    return re.sub(r"^L\['(self'|args'\]\[0)\]\.?", "", path)
 
 
 def operator_name(node: fx.Node) -> str:

@@ -87,6 +87,15 @@ def is_whole_call(module: fx.GraphModule) -> bool:
     return not _translator() or all(Path(name).is_relative_to(own) for name in callers)
 
 
+def makes_all_dynamic() -> bool:
+    """True under `dynamic=True`. Otherwise only what has changed before is symbolic."""
+    return not torch._dynamo.config.assume_static_by_default
+
+
+def is_of_submodule(node: fx.Node) -> bool:
+    return node.op == "placeholder" and "_modules_" in node.name
+
+
 def is_control_flow(error: Exception) -> bool:
     """True for what a compiler raises to have Dynamo trace again, or leave the frame alone."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)

@@ -133,8 +133,6 @@ class Abridger:
             own[i] = node = self._input(value_of(call.operands[i]))
             node.meta[ZONE] = sample.zone
             sample.inputs.append(node.name)
-            if all(x.operands[i].name in self.weights for x in kind.calls):
-                self.weights.add(node.name)
         operands = [carried.get(i) or own.get(i, x) for i, x in enumerate(call.operands)]
         made, results = inlined(self.graph, call.body, operands)
         for node in _bound(made, self.tracer):
@@ -165,6 +163,7 @@ class Abridger:
         node.meta[value_key(self._last_input)] = value if trained else value.detach()
         self._last_input = node
         self.added.append(node.name)
+        self.weights.add(node.name)  # or it would be taken for a mask
         return node
 
     def _output(self, node: fx.Node) -> int:

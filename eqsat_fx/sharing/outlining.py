@@ -12,6 +12,7 @@ from eqsat_fx.fx.values import value_of
 from eqsat_fx.sharing.calls import Call, Mark, Unshared, add_call, attached, calls_in, inline, mark
 from eqsat_fx.sharing.faking import faking
 from eqsat_fx.sharing.finding import Copy, Finder, repeats, steps_of
+from eqsat_fx.sharing.floats import fix_floats, guard
 from eqsat_fx.sharing.sizes import drop_unread, loosened
 
 LEAST_SAVED = 100
@@ -35,7 +36,7 @@ def outlined(
         try:
             with mode:
                 _open(calls_in(graph))
-            symbols = loosened(graph)
+            floats, symbols = fix_floats(graph), loosened(graph)
             if sum(x.repeated for x in repeats(steps_of(graph))) < least:
                 return None
             runs = Finder(graph, symbols, Tracer(mode), training).runs()
@@ -47,6 +48,7 @@ def outlined(
     marked = sum(map(_size, regions)) - sum({x.name: _size(x) for x in regions}.values())
     if saved < max(least, marked - 2 * max(sizes.values(), default=0)):
         return None
+    guard(floats)
     _replace(module, graph, runs)
     drop_unread(graph)
     graph.lint()

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from eqsat_fx.fx.symbols import parts_of
-from eqsat_fx.fx.values import value_key, value_of
+from eqsat_fx.fx.values import replace_reads, value_key, value_of
 from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.tensors import SYMBOLIC
 
@@ -81,7 +81,8 @@ def _is_symbol(value: object) -> bool:
 def _reads_sizes(node: fx.Node) -> bool:
     value = value_of(node)
     sizes = value if isinstance(value, tuple | list) and value else [value]
-    is_read = not all(map(is_scalar, node.all_input_nodes)) and "unbacked_bindings" not in node.meta
+    is_read = sizes is value or not all(map(is_scalar, node.all_input_nodes))
+    is_read &= node.op.startswith("call") and "unbacked_bindings" not in node.meta
     return is_read and all(isinstance(x, int | torch.SymInt) for x in sizes)
 
 
@@ -99,10 +100,8 @@ def _respell(node: fx.Node, symbols: Mapping[Size, fx.Node]) -> None:
         with node.graph.inserting_before(node):
             built = tuple(computed(size, symbols) for size in sizes)
         new = built[0] if is_one else built
-        for user in list(node.users):
-            if isinstance(new, fx.Node) or user.op != "output":
-                swapped = fx.map_arg((user.args, user.kwargs), lambda x: new if x is node else x)
-                user.args, user.kwargs = swapped
+        if isinstance(new, fx.Node) or all(x.op != "output" for x in node.users):
+            replace_reads(node, new)
 
 
 def computed(size: Size, symbols: Mapping[Size, fx.Node]) -> Any:
