@@ -6,6 +6,7 @@ our own kernels take seconds in other processes, during which this one would be 
 
 import contextvars
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
@@ -17,6 +18,7 @@ from eqsat_fx.backend.generation import makes_large_buffers
 from eqsat_fx.backend.replays import bodies
 from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
+from eqsat_fx.kernels.cpu.native import shelf
 from eqsat_fx.kernels.cpu.native.build import TYPES, begin_building
 
 LEAST_NODES = 100
@@ -40,14 +42,14 @@ class HeadStart:
         if HeadStart._has_probed or compilation.portable or not is_worth_it:
             return
         HeadStart._has_probed = True
-        self._threads = ThreadPoolExecutor(1 if (os.cpu_count() or 1) <= 2 else 2)  # a core is ours
+        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 3))
         # In the order in which they are needed. Any error is met again then.
         for dtype in _attention_dtypes(compilation.module.graph):
             if compilation.target.has("native", dtype):
                 begin_building("attention", dtype, self._threads)
         if compilation.target.rates.native and compilation.target.has("native", torch.float32):
             begin_building("product", torch.float32, self._threads)
-        self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)
+        self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets, _passes)
         if compilation.keeps_buffers and makes_large_buffers(graph):
             begin_building("buffers", torch.float32, self._threads)
 
@@ -55,6 +57,16 @@ class HeadStart:
         """Or Inductor would repeat the work, and a fork would inherit its locks."""
         if self._threads:
             self._threads.shutdown()
+
+
+def _passes(text: str, trial: Callable[[], bool]) -> bool:
+    """A trial that has passed on this machine is not built again."""
+    record = shelf.place(text, ".passed")
+    if record and record.exists():
+        return True
+    if passed := trial():
+        shelf.keep(record, b"")
+    return passed
 
 
 def _attention_dtypes(graph: fx.Graph) -> set[torch.dtype]:

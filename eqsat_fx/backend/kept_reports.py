@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
+from eqsat_fx import internals
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.internals import inductor
 from eqsat_fx.report import Report
@@ -27,7 +28,7 @@ class KeptReport:
     def store(self, report: Report) -> None:
         with suppress(OSError):
             if self.path:
-                inductor.write_whole(self.path, pickle.dumps(report))
+                internals.write_whole(self.path, pickle.dumps(report))
 
     def served(self) -> Report:
         with suppress(OSError, EOFError, pickle.UnpicklingError):

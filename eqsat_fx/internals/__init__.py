@@ -250,6 +250,24 @@ def compiled_library(source: str, builder: Executor | None = None) -> Callable[[
         return CppCodeCache.load_async(keyed, submit_fn=submit, extra_flags=flags, **unprobed)
 
 
+def library_file(library: CDLL) -> Path:
+    return Path(library._name)
+
+
+def toolchain() -> str:
+    """The compiler that Inductor uses, what it links with, and the flags that we give it."""
+    from torch._inductor.cpp_builder import get_compiler_version_info, get_cpp_compiler
+
+    compiler = get_compiler_version_info(get_cpp_compiler())
+    return repr((compiler, torch.__version__, torch.__file__, inspect.getsource(compiled_library)))
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    from torch._inductor.codecache import write_atomic
+
+    write_atomic(str(path), content, make_dirs=True)
+
+
 def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 

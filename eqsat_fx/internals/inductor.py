@@ -43,12 +43,6 @@ def cache_folder() -> Path:
     return Path(cache_dir())
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    from torch._inductor.codecache import write_atomic
-
-    write_atomic(str(path), content, make_dirs=True)
-
-
 def compiler() -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
@@ -100,10 +94,20 @@ def post_grad_patterns(*, complete: bool) -> tuple[list[Any], list[Any]]:
     return [post_grad.remove_noop_ops, post_grad.remove_assert_ops], post_grad.pass_patterns
 
 
-def probe_instruction_sets() -> None:
-    from torch._inductor.cpu_vec_isa import pick_vec_isa
+def probe_instruction_sets(passes: Callable[[str, Callable[[], bool]], bool]) -> None:
+    """`passes` gets the text of each trial that Inductor would build and load, and that trial."""
+    from torch._inductor.cpu_vec_isa import VecISA, pick_vec_isa
 
-    pick_vec_isa()
+    trial = VecISA.check_build
+
+    def check_build(isa: VecISA, code: str) -> bool:
+        return passes(f"{isa.build_arch_flags()}\n{code}", lambda: trial(isa, code))
+
+    VecISA.check_build = check_build  # type: ignore[method-assign, assignment]
+    try:
+        pick_vec_isa()
+    finally:
+        VecISA.check_build = trial  # type: ignore[method-assign]
 
 
 def recomputing_operands() -> AbstractContextManager[Any]:

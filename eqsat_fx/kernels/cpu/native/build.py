@@ -10,6 +10,7 @@ from importlib.resources import files
 import torch
 
 from eqsat_fx import internals
+from eqsat_fx.kernels.cpu.native import shelf
 from eqsat_fx.warning import KernelWarning
 
 TYPES = {
@@ -39,12 +40,20 @@ def source(name: str, dtype: torch.dtype) -> str:
 
 @cache
 def library(name: str, dtype: torch.dtype) -> CDLL:
-    return internals.compiled_library(source(name, dtype))()
+    text = source(name, dtype)
+    if kept := shelf.place(text, ".so"):
+        with suppress(OSError):
+            return CDLL(kept)
+    built = internals.compiled_library(text)()
+    shelf.keep(kept, internals.library_file(built).read_bytes())
+    return built
 
 
 def begin_building(name: str, dtype: torch.dtype, builder: Executor) -> None:
     with suppress(Exception):  # `builds` meets it again, if the kernel is wanted
-        internals.compiled_library(source(name, dtype), builder)
+        kept = shelf.place(text := source(name, dtype), ".so")
+        if not (kept and kept.exists()):
+            internals.compiled_library(text, builder)
 
 
 def failure(name: str, dtype: torch.dtype) -> str | None:
