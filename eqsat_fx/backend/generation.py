@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import fx
 
+from eqsat_fx import internals
 from eqsat_fx.backend.replays import bodies
 from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
+from eqsat_fx.kernels.cpu import together
 from eqsat_fx.kernels.cpu.native import buffers
 from eqsat_fx.warning import MOVED
 
@@ -20,14 +22,21 @@ def makes_large_buffers(graph: fx.Graph) -> bool:
 
 
 class BeforeGeneration(inductor.SchedulerPass):
-    """Large buffers come from our pool, and each kernel is built while the next are written."""
+    """Large buffers come from our pool, and each kernel is built while the next are written.
+
+    The kernels of shared layers are soon written, so those are built together.
+    """
 
     def __call__(self, nodes: list[Any]) -> list[Any]:
         with suppress(*MOVED):  # the code is right without either
             graph, code = inductor.being_generated()
             if code and makes_large_buffers(graph):
                 code.header.writeline(f"from {buffers.__name__} import empty_strided_cpu")
-            if code:
+            if code and graph.find_nodes(op="call_function", target=internals.INVOKE):
+                threads = inductor.building_threads()
+                code.header.writeline(f"from {together.__name__} import Together")
+                code.header.writeline(f"async_compile = Together(async_compile, {threads})")
+            elif code:
                 inductor.build_kernels_as_defined(code)
         return nodes
 

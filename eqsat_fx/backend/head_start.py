@@ -49,7 +49,9 @@ class HeadStart:
                 begin_building("attention", dtype, self._threads)
         if compilation.target.rates.native and compilation.target.has("native", torch.float32):
             begin_building("product", torch.float32, self._threads)
-        self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets, _passes)
+        self._threads.submit(
+            contextvars.copy_context().run, inductor.probe_instruction_sets, _passes
+        )
         if compilation.keeps_buffers and makes_large_buffers(graph):
             begin_building("buffers", torch.float32, self._threads)
 

@@ -34,7 +34,9 @@ def evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
 def replace_reads(node: fx.Node, new: Any) -> None:
     """`new` may be a number or a tuple too."""
     for user in list(node.users):
-        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x: new if x is node else x)
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda x: new if x is node else x
+        )
 
 
 def drop_dtype_checks(graph: fx.Graph) -> None:

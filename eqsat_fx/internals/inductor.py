@@ -156,12 +156,17 @@ def obstacle_to_regions(graph: fx.Graph) -> str | None:
 
 def being_generated() -> tuple[fx.Graph, Any]:
     """In a pass of the scheduler: the graph, and the writer of its code if that is Python."""
-    from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.virtualized import V
 
     code = getattr(V.graph, "wrapper_code", None)
-    is_python = type(code) in (PythonWrapperCodegen, SubgraphPythonWrapperCodegen)
-    return V.graph.graph, code if is_python else None
+    return V.graph.graph, code if type(code) is PythonWrapperCodegen else None
+
+
+def building_threads() -> int:
+    from torch._inductor.async_compile import get_compile_threads
+
+    return max(get_compile_threads(), 1)
 
 
 def build_kernels_as_defined(code: Any) -> None:

@@ -26,7 +26,10 @@ def fix_floats(graph: fx.Graph) -> list[torch.SymFloat]:
     for node in graph.find_nodes(op="call_method", target="item"):
         (source,), value = node.all_input_nodes, value_of(node)
         if dynamo.is_of_submodule(source) and isinstance(value, torch.SymFloat):
-            if value.node.has_hint() and seen.setdefault(source.name, value.node.hint) == value.node.hint:
+            if (
+                value.node.has_hint()
+                and seen.setdefault(source.name, value.node.hint) == value.node.hint
+            ):
                 fixed.append(value)
             else:
                 seen[source.name] = None

@@ -10,9 +10,11 @@ from torch import fx
 
 from eqsat_fx import internals
 from eqsat_fx.extract.cost import analytic
+from eqsat_fx.fx.describing import operator_name
 from eqsat_fx.fx.effects import has_effect, writes
 from eqsat_fx.fx.regions import modes_before
 from eqsat_fx.fx.tracing import Tracer
+from eqsat_fx.fx.values import value_of
 from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
 from eqsat_fx.pipeline import run
@@ -24,9 +26,12 @@ from eqsat_fx.sharing.expanding import Layer, Uneven, expand
 from eqsat_fx.sharing.faking import faking
 from eqsat_fx.sharing.reporting import for_all_copies
 from eqsat_fx.sharing.runs import Run, runs_in
+from eqsat_fx.sharing.sizes import example
+from eqsat_fx.walk import reached
 
 MOST_APART = 2
 """So many of a run's last copies may be rewritten each in a way of its own."""
+_SELECTIONS = "getitem", "select", "slice", "index"
 MOST_LOST = 0.02
 _CALL, _VALUE = 2e-6, 2e-7
 """Seconds of Python, for a call and for each value that it takes or gives."""
@@ -98,7 +103,8 @@ def _abridged(
     weights = internals.parameters(graph)
     abridger, modes = Abridger(graph, tracer, weights), modes_before(graph)
     for whole in runs_in(graph, weights, is_pure):
-        kept = _alike(whole, apart.get(len(abridger.gaps), 0))
+        number = len(abridger.gaps)
+        kept = _alike(whole, apart.get(number, 0) + _is_read_in_part(whole))
         with mode, modes[whole.calls[0].node].entered():
             for call in whole.calls:
                 if call not in kept:
@@ -116,3 +122,21 @@ def _alike(run: Run, apart: int) -> Sequence[Call]:
         while calls and calls[end] in alone:
             del calls[end]
     return calls
+
+
+def _is_read_in_part(run: Run) -> bool:
+    """A guess that the last copy will be narrowed, which saves an attempt."""
+
+    def readers(node: fx.Node) -> list[fx.Node]:
+        return [x for x in node.users if x.target is not internals.INVOKE]
+
+    def elements(node: fx.Node) -> int:
+        value = value_of(node)
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return example(value.numel()) if is_float else 0
+
+    last = run.calls[-1].results
+    return any(
+        operator_name(x) in _SELECTIONS and 0 < elements(x) <= elements(x.all_input_nodes[0]) / 4
+        for x in reached([last[i] for i in run.carried.values() if i in last], readers)
+    )
