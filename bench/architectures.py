@@ -1,11 +1,12 @@
 """Small `transformers` architectures with random weights, against eager, under `strict`.
 
-python -m bench.architectures [NAME ...] [--training | --whole] [--shard I/N] [--results FILE]
+python -m bench.architectures [NAME ...] [--training | --whole | --shared] [--shard I/N]
 
 The rebuilt graph runs as it is, with no Inductor compile. With --whole, the model goes through the
 whole backend at changing batch sizes and lengths, and a decoder runs `generate` with the dynamic
-and the static cache. Each result is appended to a file, which shards share, and a second run goes
-on where the first stopped.
+and the static cache. With --shared, six layers go through the whole backend as calls of one, in
+inference and in training. Each result is appended to a file, which shards share, and a second run
+goes on where the first stopped.
 """
 
 import argparse
@@ -20,7 +21,8 @@ import torch
 import transformers as hf
 from torch.utils._pytree import tree_leaves
 
-from bench.whole_backend import LEFT, cheap_compiles, verdict
+from bench.whole_backend import LEFT, cheap_compiles, described, verdict
+from tests.checking import NewReports
 from tests.rebuilt import FUSED, Rebuilt
 
 TEXT = """
@@ -64,7 +66,7 @@ def small_config(name, layers=1, use_cache=False):
     stored, renamed = default.to_dict(), default.attribute_map
     named = (*SIZES.items(), (layers, LAYERS), (use_cache, "use_cache"))
     sizes = {renamed.get(key, key): size for size, keys in named for key in keys.split()}
-    sizes |= {"attention_types": [[["global", "local"][:layers], 1]]}
+    sizes |= {"attention_types": [[["global", "local"][:layers], max(layers // 2, 1)]]}
     sizes = {key: size for key, size in sizes.items() if key in stored}
     sizes |= {key: 1 for key in stored if key.endswith("_token_id")}
     return hf.AutoConfig.for_model(name, **sizes | SPECIAL.get(name, {}))
@@ -111,6 +113,23 @@ def examine(name, training):
     except Exception as error:
         return {"equal": False, "error": f"{type(error).__name__}: {error}"[:400]}
     return {"equal": True, "attention": layers, "fused": min(rebuilt.operators[FUSED], layers)}
+
+
+def examine_shared(name, use):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    model, training = sharpened(small(name, layers=6)).requires_grad_(), use == "shared training"
+    inputs, earlier = inputs_for(name, model.config, length=32), NewReports()
+    want = observed(model, model, inputs, training)
+    compiled = torch.compile(model, backend="eqsat", options={"strict": True, "share_layers": True})
+    try:
+        got = observed(compiled, model, inputs, training)
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, check_stride=not training)
+    except Exception as error:
+        return {"equal": False, "error": described(error)}
+    last = [x for x in earlier if x.stage != "forward"]
+    copies = [layer.copies for x in last for layer in x.shared]
+    return {"equal": True, "copies": copies, "unshared": [x.unshared for x in last if x.unshared]}
 
 
 def generates(name):
@@ -174,6 +193,9 @@ def examine_whole(name, use):
 
 def jobs_for(names, given):
     """Each job is the start of its row in the file of results."""
+    if given.shared:
+        uses = "shared inference", "shared training"
+        return [{"name": name, "use": use} for name in names for use in uses]
     if not given.whole:
         return [{"name": name, "training": given.training} for name in names]
     # The first step of `generate` is a decoder's forward.
@@ -191,11 +213,15 @@ def append(row, results):
         print(json.dumps(row), file=file)
 
 
-def summarise(rows, whole):
+def summarise(rows, given):
     failed = {row["name"] for row in rows if row["equal"] is False}
     names = {row["name"] for row in rows}
     print(f"{len(names - failed)} of {len(names)} architectures equal eager")
-    if whole:
+    if given.shared:
+        flat = [row for row in rows if not row.get("copies")]
+        print(f"{len(rows) - len(flat)} of {len(rows)} uses share layers. These do not:")
+        print(*flat, sep="\n")
+    elif given.whole:
         total = Counter(row["equal"] for row in rows)
         print(f"{total[True]} uses equal eager, {total[False]} do not, eager fails {total[None]}:")
         print(*(row for row in rows if not row["equal"]), sep="\n")
@@ -220,6 +246,7 @@ def main():
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--training", action="store_true", help="compare gradients too")
     mode.add_argument("--whole", action="store_true", help="Inductor, symbolic sizes, `generate`")
+    mode.add_argument("--shared", action="store_true", help="Inductor, six layers, gradients")
     parser.add_argument("--shard", type=shard, default="1/1", help="such as 1/2 and 2/2")
     parser.add_argument("--results", type=Path, default=Path("build/architectures.jsonl"))
     given = parser.parse_args()
@@ -235,13 +262,14 @@ def main():
         past = [(job, latest(job, given.results)) for job in jobs]
         jobs = [job for job, row in past if not row]
         jobs += [job for job, row in past if row.get("error") == UNFINISHED]
+    examiner = examine_shared if given.shared else examine_whole if given.whole else examine
     for job in jobs:
         append(job | {"equal": False, "error": UNFINISHED}, given.results)
-        row = job | (examine_whole if given.whole else examine)(**job)
+        row = job | examiner(**job)
         append(row, given.results)
         print(row, flush=True)
     rows = [latest(job, given.results) for job in jobs_for(NAMES, given)]
-    return summarise(list(filter(None, rows)), given.whole)
+    return summarise(list(filter(None, rows)), given)
 
 
 if __name__ == "__main__":

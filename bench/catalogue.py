@@ -10,6 +10,7 @@ import torch
 from bench.workloads import (
     applications,
     convolutions,
+    deep,
     fragments,
     in_use,
     models,
@@ -68,6 +69,7 @@ GROUPS = {
     "applications": (applications.CASES, from_application),
     "published-unfused": (published.UNFUSED, from_model),
     "published-tuned": (published.TUNED, from_model),
+    "deep": (deep.CASES, from_model),
     "vision": (vision.CASES, from_application),
     "served": (in_use.SERVED, from_application),
     "trained": (in_use.TRAINED, from_application),

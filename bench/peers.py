@@ -149,6 +149,7 @@ PEERS = {
     "openvino": Peer("openvino"),
     "inductor-passes": Peer("inductor", OPT_IN_PASSES),
     "inductor-frozen": Peer("inductor", OPT_IN_PASSES | {"freezing": True}),
+    "eqsat-flat": eqsat(share_layers=False),
     "eqsat-frozen": eqsat(freezing=True),
 }
 ABLATIONS = {f"no-{family}": eqsat(skip=[family]) for family in FAMILIES}

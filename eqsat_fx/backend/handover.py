@@ -105,6 +105,7 @@ class Handover:
         self.identity, self.missed = identity, missed
         self.cacheable = True
         self._cause: Exception | None = None
+        self._module: fx.GraphModule | None = None
         self._settings = ExitStack()
         """Those that a pass has changed for the rest of the compile."""
 
@@ -144,7 +145,7 @@ class Handover:
                 raise self._cause
             with self._indispensable():
                 expose_aliases(graph)
-            if recomputing_pays(graph):
+            if recomputing_pays(graph, self._module and self._module.graph):
                 self._recompute()
             joint(graph)
             with self._indispensable():
@@ -193,6 +194,7 @@ class Handover:
         return partial(self._compile, partial(compile_fx, **keywords))
 
     def _compile(self, compiler: Callable[..., Any], *arguments: Any) -> Any:
+        self._module = arguments[0]
         try:
             with self._settings, _collecting_seldom():
                 return compiler(*arguments)

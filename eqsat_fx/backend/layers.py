@@ -38,7 +38,7 @@ class Layers:
         found = outlined(self.module, graph, training=training, is_wanted=bool(self.wanted))
         if found is not None:
             self.flat, self.module.graph = self.module.graph, found
-            if obstacle := inductor.obstacle_to_regions(found):
+            if obstacle := inductor.obstacle_to_regions():
                 self.give_up(obstacle)
             elif training:  # so that a failure is met while there is a way back
                 self.settings.enter_context(inductor.lowering_backward_at_once())

@@ -22,7 +22,7 @@ class Original(Operator):
     parts: list[Term] = field(default_factory=list)
     """The terms that it was translated to, which it costs as much as."""
     weight: object = None
-    """The value of a frozen input."""
+    """The value of a frozen input, or a tuple of those of the copies that it stands for."""
     is_parameter: bool = False
     """It belongs to the model, and not to the call."""
 

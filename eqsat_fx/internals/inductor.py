@@ -143,12 +143,10 @@ def lowering_backward_at_once() -> AbstractContextManager[Any]:
     return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
 
 
-def obstacle_to_regions(graph: fx.Graph) -> str | None:
+def obstacle_to_regions() -> str | None:
     """What keeps this compile from calling a body through `invoke_subgraph`, if anything does."""
     if config.cpp_wrapper or compiles_a_package():
         return "Inductor's C++ wrapper cannot call a region"
-    if config.freezing and not torch.is_grad_enabled():
-        return "freezing folds the weights of each copy"
     if config.triton.cudagraphs:
         return "CUDA graphs are on"
     return None

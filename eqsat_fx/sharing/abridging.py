@@ -6,7 +6,7 @@ holds for all its kind. Values that the copies have in common, such as a mask, i
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from eqsat_fx.rewrites.operators.boundary import BOUNDARY, HANDED
 from eqsat_fx.rewrites.terms.tensors import storages
 from eqsat_fx.sharing.calls import Unshared, erase, inlined
 from eqsat_fx.sharing.faking import blank
+from eqsat_fx.sharing.folding import foldable
 from eqsat_fx.sharing.runs import Kind, Run
 from eqsat_fx.sharing.sizes import example
 
@@ -69,7 +70,15 @@ class Gap:
 
 
 class Abridger:
-    def __init__(self, graph: fx.Graph, tracer: Tracer, weights: Collection[fx.Node]) -> None:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        tracer: Tracer,
+        weights: Collection[fx.Node],
+        frozen: Mapping[str, object],
+    ) -> None:
+        self.frozen = dict(frozen)
+        """An input of a sample has a tuple of values, one for each copy."""
         self.graph, self.tracer = graph, tracer
         self.weights = {x.name for x in weights}
         self.gaps: list[Gap] = []
@@ -78,6 +87,7 @@ class Abridger:
         self.added: list[str] = []
         self.reads_left_out = False
         """True if a value goes into or comes from a call that is left out, and is not returned."""
+        self._folded = foldable(graph, frozen)
         self._last_input = graph.find_nodes(op="placeholder")[-1]
 
     @property
@@ -133,6 +143,10 @@ class Abridger:
             own[i] = node = self._input(value_of(call.operands[i]))
             node.meta[ZONE] = sample.zone
             sample.inputs.append(node.name)
+            if all(x.operands[i].name in self.frozen for x in kind.calls):
+                self.frozen[node.name] = tuple(self.frozen[x.operands[i].name] for x in kind.calls)
+            elif any(x.operands[i] in self._folded for x in kind.calls):
+                raise Unshared("what the layers read is frozen for some, or made of frozen weights")
         operands = [carried.get(i) or own.get(i, x) for i, x in enumerate(call.operands)]
         made, results = inlined(self.graph, call.body, operands)
         for node in _bound(made, self.tracer):

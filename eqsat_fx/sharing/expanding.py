@@ -22,6 +22,7 @@ from eqsat_fx.sharing.abridging import Abridger, Gap, LeftOut, Sample
 from eqsat_fx.sharing.calls import Body, Mark, Part, Unshared, add_call, attached, mark
 from eqsat_fx.sharing.faking import blank
 from eqsat_fx.sharing.fitting import RESHAPES, laid_out, recorded
+from eqsat_fx.sharing.folding import foldable, repeated, would_be_packed
 from eqsat_fx.sharing.sizes import drop_unread, is_scalar, loosened
 from eqsat_fx.walk import reached
 
@@ -66,6 +67,7 @@ class _Expander:
         self.graph, self.abridged = graph, abridged
         self.inputs = {x.name: x for x in graph.find_nodes(op="placeholder")}
         self.symbols = loosened(graph, {self.inputs[x] for x in abridged.added})
+        self.folded = foldable(graph, abridged.frozen)
         self.boundaries: dict[int, list[fx.Node]] = defaultdict(list)
         for node in graph.find_nodes(op="call_function", target=BOUNDARY):
             self.boundaries[node.args[2]].append(node)  # type: ignore[index]
@@ -103,6 +105,8 @@ class _Expander:
         stand_ins = [self.inputs[x] for call in gap.calls for x in call.escaping if x]
         inside = {x for own in members for x in own}.union(*(cut.values() for cut in cuts))
         needed = [x for layer in layers for x in layer.operands if x not in inside]
+        ahead = inside & self.folded
+        needed += [y for x in ahead for y in x.all_input_nodes if y not in inside]
         needed += [x.all_input_nodes[0] for x in cuts[0].values()]
         needed += [x for call in gap.calls for x in own(call)]
         readers = [y for x in (*stand_ins, *cuts[-1].values()) for y in x.users]
@@ -122,7 +126,7 @@ class _Expander:
                 given = {entry[form]: x for form, x in state.items()}
                 given |= dict(zip(map(self.inputs.get, call.sample.inputs), own(call), strict=True))
                 values = [blank(value_of(x)) for x in layer.body.graph.output_node().args[0]]  # type: ignore[union-attr]
-                operands = [given.get(x, x) for x in layer.operands]
+                operands = [repeated(x, ahead, given) for x in layer.operands]
                 results = add_call(graph, layer.name, operands, values)
                 state = {form: results[i] for form, i in layer.carried.items()}
                 for name, i in zip(call.escaping, layer.escaping, strict=True):
@@ -184,9 +188,11 @@ class _Expander:
             results += [x] * (x not in results)
             carried[form] = results.index(x)
         members |= set(graph.nodes) - before
-        if not members.issuperset(results):
+        if not (members - self.folded).issuperset(results):
             raise Unshared("the rules left nothing of a layer")
-        part = Part(sorted(members), results, self.symbols, _is_free)
+        if would_be_packed(members - self.folded, self.folded):
+            raise Unshared("freezing would lay out each copy's weights for torch's kernels")
+        part = Part(sorted(members - self.folded), results, self.symbols, _is_free)
         foreign = {self.inputs[x] for x in self.abridged.added if x not in sample.inputs}
         made, given = (storages([value_of(x) for x in each]) for each in (results, part.operands))
         if not foreign.isdisjoint(part.operands) or len(set(made) - set(given)) < len(made):

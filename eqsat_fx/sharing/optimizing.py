@@ -47,14 +47,17 @@ def optimized(job: Job, options: Options) -> tuple[fx.Graph, Report]:
         graph = internals.copy_graph(job.module.graph)
         module = fx.GraphModule(job.module, graph)
         with faking(graph, gradients=job.has_gradients, is_lowered=job.stage != "forward") as mode:
-            abridged = _abridged(module.graph, mode, apart)
+            abridged = _abridged(module.graph, mode, apart, job.frozen)
         if not abridged.gaps:
             raise Unshared("too few layers are rewritten alike")
         if abridged.reads_left_out and options.padding == "zero":
             raise Unshared("padding is told by the outputs, and layers pass values to others")
         copies = {x.zone: x.copies for gap in abridged.gaps for x in gap.samples}
         graph, report = run(
-            replace(job, module=module, weights=abridged.weights, copies=copies), options
+            replace(
+                job, module=module, weights=abridged.weights, frozen=abridged.frozen, copies=copies
+            ),
+            options,
         )
         seconds.update(report.seconds)
         if abridged.reads_left_out and report.verdict and report.verdict.padded is not None:
@@ -90,7 +93,10 @@ def _cost(layers: Sequence[Layer], report: Report) -> float:
 
 
 def _abridged(
-    graph: fx.Graph, mode: internals.FakeTensorMode, apart: Mapping[int, int]
+    graph: fx.Graph,
+    mode: internals.FakeTensorMode,
+    apart: Mapping[int, int],
+    frozen: Mapping[str, object],
 ) -> Abridger:
     unwrap_writes(graph)
     tracer = Tracer(mode)
@@ -101,7 +107,7 @@ def _abridged(
         return not is_call or not (has_effect(node, trace(node)) or writes(node, trace(node)))
 
     weights = internals.parameters(graph)
-    abridger, modes = Abridger(graph, tracer, weights), modes_before(graph)
+    abridger, modes = Abridger(graph, tracer, weights, frozen), modes_before(graph)
     for whole in runs_in(graph, weights, is_pure):
         number = len(abridger.gaps)
         kept = _alike(whole, apart.get(number, 0) + _is_read_in_part(whole))
@@ -127,16 +133,16 @@ def _alike(run: Run, apart: int) -> Sequence[Call]:
 def _is_read_in_part(run: Run) -> bool:
     """A guess that the last copy will be narrowed, which saves an attempt."""
 
-    def readers(node: fx.Node) -> list[fx.Node]:
-        return [x for x in node.users if x.target is not internals.INVOKE]
-
     def elements(node: fx.Node) -> int:
         value = value_of(node)
         is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
         return example(value.numel()) if is_float else 0
 
+    def readers(node: fx.Node) -> list[fx.Node]:
+        selections = (x for x in node.users if operator_name(x) in _SELECTIONS)
+        parts = {x for x in selections if 0 < elements(x) <= elements(node) / 4}
+        return [x for x in node.users if x not in parts]
+
     last = run.calls[-1].results
-    return any(
-        operator_name(x) in _SELECTIONS and 0 < elements(x) <= elements(x.all_input_nodes[0]) / 4
-        for x in reached([last[i] for i in run.carried.values() if i in last], readers)
-    )
+    whole = reached([last[i] for i in run.carried.values() if i in last], readers)
+    return not any(x.op == "output" or x.target is internals.INVOKE for x in whole)

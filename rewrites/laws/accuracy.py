@@ -16,7 +16,7 @@ from eqsat_fx.rewrites.laws.rule import Rule
 from eqsat_fx.rewrites.laws.widening import Widening
 from eqsat_fx.rewrites.operators.gather import Gather
 from eqsat_fx.rewrites.operators.pointwise import Bias, converted
-from eqsat_fx.rewrites.terms.evaluation import evaluated
+from eqsat_fx.rewrites.terms.evaluation import each_copy, evaluated
 from eqsat_fx.rewrites.terms.indexed import View
 from eqsat_fx.rewrites.terms.term import Term
 
@@ -164,9 +164,10 @@ def _summing_in_doubles(term: Term, gathers: Sequence[Term]) -> Term:
 def _folds_well(made: Iterable[Term]) -> bool:
     """True if the new work includes work on frozen weights, all of which stays in range."""
     folded = [x for x in made if x.facts.frozen and _computes(x)]
-    known: dict[Term, torch.Tensor] = {}
     try:
-        return bool(folded) and all(_is_in_range(x, known) for x in folded)
+        return bool(folded) and all(
+            _is_in_range(x, known) for known in each_copy(folded) for x in folded
+        )
     except Refusal:
         return False
 
