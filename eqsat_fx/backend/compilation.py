@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections import deque
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,7 @@ from eqsat_fx.report import Report
 from eqsat_fx.warning import MOVED, OptimizationWarning
 
 if TYPE_CHECKING:
-    from eqsat_fx.inputs.job import Job, Stage
+    from eqsat_fx.inputs.job import Stage
 
 REPORTS: deque[Report] = deque(maxlen=1000)
 
@@ -70,9 +69,10 @@ class Compilation:
             self._read_frame()
         except MOVED as error:
             self.go_without("its own dropout, or zeros at padding", error)
-        self.layers = Layers(module, self.options)
+        self.layers = Layers(module, self.options, training=self.training)
         self._recorded: list[Report] = []
-        self._has_raised = False
+        self._raised: Exception | None = None
+        """An error of our own, under `strict`."""
         self.may_redraw = not (self.training and self.draws.are_replayed)
 
     def _read_frame(self) -> None:
@@ -110,7 +110,7 @@ class Compilation:
 
     def _outline(self, graph: fx.Graph) -> bool:
         try:
-            return self.is_dynamos and self.layers.outline(graph, training=self.training)
+            return self.is_dynamos and self.layers.outline(graph)
         except MOVED as error:
             self.go_without("shared layers", error)
             return False
@@ -121,9 +121,11 @@ class Compilation:
         module, written = self.module, self.module.graph
         opened = checkpoints.opened(written) if self.training else written
         if self.training and self._outline(opened):
-            self._optimize(module, "forward")
-            if self.layers.flat is not None:
+            try:
+                self._optimize(module, "forward")
                 return checkpoints.keep_counts(module.graph)
+            except Retreat as reason:
+                self.layers.give_up(str(reason))
         if opened is written:
             return self._optimize(module, "forward")
         module.graph = opened
@@ -134,41 +136,30 @@ class Compilation:
 
     def joint_stage(self, graph: fx.Graph) -> None:
         from eqsat_fx.backend.handover import multiplies, owner
-        from eqsat_fx.fx.emit import EMITTED
         from eqsat_fx.fx.values import has_backward, is_outermost
-        from eqsat_fx.sharing.calls import calls_in, mark_of, set_aside
+        from eqsat_fx.sharing.calls import finish_bodies, mark_of
 
         self.reached_joint_stage = True
-        training = has_backward(graph)
-        is_layer = not is_outermost(graph) and mark_of(graph) is not None
-        if is_layer and not self.training:
-            return None if EMITTED in owner(graph).meta else set_aside(owner(graph))
-        if not (is_outermost(graph) or multiplies(graph) or (is_layer and training)):
-            return (
-                None  # it may be a pointwise body, such as flex_attention's, which takes no reshape
-            )
-        if self.layers.flat is not None and training and not self.training:
-            raise Retreat("the graph has a backward, though no output needs a gradient")
-        self._optimize(owner(graph), "joint" if training else "inference")
-        for call in calls_in(owner(graph).graph):
-            # Inductor comes back to the bodies that were made since, or split off by the partitioner.
-            if call.name.startswith(("partitioned", "eqsat")):
-                call.body.meta[EMITTED] = True
-        return None
+        module, training = owner(graph), has_backward(graph)
+        # Any other may be a pointwise body, such as flex_attention's, which takes no reshape.
+        is_free = is_outermost(graph) or multiplies(graph) or (training and mark_of(graph))
+        if not self.layers.waits(module) and is_free:
+            self._optimize(module, "joint" if training else "inference")
+            finish_bodies(module.graph)
 
     def retreats(self, error: Exception) -> bool:
         """True if a compile that failed so may succeed with the flat graph, which is put back."""
         from eqsat_fx.internals import dynamo
 
-        if self.layers.flat is None or self._has_raised or dynamo.is_control_flow(error):
-            return False
         cause = getattr(error, "inner_exception", error)
+        if self.layers.flat is None or cause is self._raised or dynamo.is_control_flow(error):
+            return False
         said = str(cause).strip().partition("\n")[0]
         is_ours = isinstance(cause, Retreat)
         self.layers.give_up(said if is_ours else f"torch cannot compile them as calls ({said})")
-        for report in self._recorded:
-            with suppress(ValueError):
-                REPORTS.remove(report)
+        others = [x for x in REPORTS if all(x is not y for y in self._recorded)]
+        REPORTS.clear()
+        REPORTS.extend(others)
         self.report, self.reached_joint_stage, self.failed = None, False, False
         return True
 
@@ -176,14 +167,12 @@ class Compilation:
         if self.failed:
             return  # one warning for one compile
         try:
-            from eqsat_fx import internals
+            # The pipeline is slow to import, and idle on a cache hit.
+            from eqsat_fx import internals, pipeline  # noqa: F401
             from eqsat_fx.fx.emit import EMITTED
-            from eqsat_fx.fx.symbols import counts_of
             from eqsat_fx.fx.values import is_outermost, main_device
             from eqsat_fx.inputs.job import Job, decomposed
-            from eqsat_fx.pipeline import attempt  # slow to import, and idle on a cache hit
             from eqsat_fx.rebuild.branches import is_branch
-            from eqsat_fx.sharing.calls import mark_of
 
             waits = not internals.records_cuda_graphs(main_device(module.graph))
             redraws = self.may_redraw and not internals.draws_as_eager()
@@ -200,41 +189,26 @@ class Compilation:
         job = replace(job, grad_enabled=self.grad_enabled)
         job = replace(job, is_preliminary=stage == "forward" and not self.training)
         deadline = time.monotonic() + self.options.time_limit
-        is_body = stage != "forward" and not is_outermost(module.graph)
-        mark = mark_of(module.graph) if is_body else None
-        if self.layers.flat is None or is_body or (self.training and stage != "forward"):
-            if mark:
-                job = replace(job, copies={0: mark.copies}, counts=counts_of(self.module.graph))
-            graph, report = attempt(job, self.options)
-        elif isinstance(found := self._with_calls(job), str):
-            if stage != "forward":
-                raise Retreat(found)
-            return self.layers.give_up(found)
-        else:
-            module.graph, report = found
-            graph = None
+        try:
+            graph, report = self.layers.attempt(job, self.options)
+        except Exception as error:
+            self._raised = None if isinstance(error, Retreat) else error
+            raise
         removed = (name for rewrite in report.rewrites for name in rewrite.removed)
         if job.is_preliminary and decomposed(module.graph).isdisjoint(removed):
             graph = None  # the joint stage knows more, and will find the rest
-        if mark and stage == "joint" and not report.failed:
-            self.layers.keep(mark.zone, report)
-        elif graph is not None or report.failed or not job.is_preliminary:
-            self._record(report, is_body=is_body)
+        is_told = graph is not None or report.failed or not job.is_preliminary
+        if is_told and not self.layers.holds(module.graph, report):
+            self._record(report, is_body=stage != "forward" and not is_outermost(module.graph))
         if report.checks and (left_out := report.checks.left_out):  # one warning for one compile
             self.options = replace(
                 self.options, rules=[x for x in self.options.selected() if x.name not in left_out]
             )
-        if graph is not None and report.rewrites:
+        if graph is not None and (report.rewrites or report.shared):
             module.graph = graph
         self.failed = report.failed
         # Saturation, the timing of kernels and the solver all stop short only past the limit.
         self.timed_out |= time.monotonic() >= deadline
-
-    def _with_calls(self, job: "Job") -> tuple[fx.Graph, Report] | str:
-        self._has_raised = True  # an error of our own is not torch's failure to compile a region
-        found = self.layers.optimized(job, self.options)
-        self._has_raised = False
-        return found
 
     def _record(self, report: Report, *, is_body: bool) -> None:
         if not is_body:

@@ -145,7 +145,7 @@ class Handover:
                 raise self._cause
             with self._indispensable():
                 expose_aliases(graph)
-            if recomputing_pays(graph, self._module and self._module.graph):
+            if recomputing_pays(graph, self._module.graph if self._module else None):
                 self._recompute()
             joint(graph)
             with self._indispensable():

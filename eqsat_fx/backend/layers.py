@@ -8,73 +8,102 @@ from torch import fx
 
 from eqsat_fx.options import Options
 from eqsat_fx.report import Report
+from eqsat_fx.report.records import Shared
 
 if TYPE_CHECKING:
     from eqsat_fx.inputs.job import Job
 
 
 class Retreat(Exception):
-    """AOTAutograd has traced the calls, so the compile must start again."""
+    """The graph must be compiled flat. The message says why."""
 
 
 class Layers:
-    def __init__(self, module: fx.GraphModule, options: Options) -> None:
-        self.module, self.wanted = module, options.share_layers
+    def __init__(self, module: fx.GraphModule, options: Options, *, training: bool) -> None:
+        self.module, self.wanted, self.training = module, options.share_layers, training
         self.flat: fx.Graph | None = None
         """The graph as written, while the module's own holds calls."""
-        self.reason: str | None = None
-        """Why sharing was given up."""
         self.settings = ExitStack()
+        self._reason: str | None = None
+        self._shared: tuple[Shared, ...] = ()
         self._bodies: dict[int, Report] = {}
-        self._last: Report | None = None
 
-    def outline(self, graph: fx.Graph, *, training: bool) -> bool:
+    def outline(self, graph: fx.Graph) -> bool:
         """Gives the module the calls that `graph`, which is or stands for its own, can make."""
         from eqsat_fx.internals import inductor
         from eqsat_fx.sharing.outlining import outlined
 
-        if self.wanted is False or self.reason:
+        if self.wanted is False or self._reason:
             return False
-        found = outlined(self.module, graph, training=training, is_wanted=bool(self.wanted))
-        if found is not None:
+        found = outlined(self.module, graph, training=self.training, is_wanted=bool(self.wanted))
+        if isinstance(found, fx.Graph):
             self.flat, self.module.graph = self.module.graph, found
             if obstacle := inductor.obstacle_to_regions():
                 self.give_up(obstacle)
-            elif training:  # so that a failure is met while there is a way back
+            elif self.training:  # so that a failure is met while there is a way back
                 self.settings.enter_context(inductor.lowering_backward_at_once())
+        else:
+            self._reason = found
         return self.flat is not None
 
     def give_up(self, reason: str) -> None:
         assert self.flat is not None
-        self.module.graph, self.flat, self.reason = self.flat, None, reason
+        self.module.graph, self.flat, self._reason = self.flat, None, reason
         self.module.delete_all_unused_submodules()
         self.settings.close()
-        self._bodies.clear()
-        self._last = None
+        self._shared, self._bodies = (), {}
 
-    def optimized(self, job: "Job", options: Options) -> tuple[fx.Graph, Report] | str:
-        """The graph of calls with new bodies, or the reason why there is none."""
-        from eqsat_fx.sharing.calls import Unshared
+    def waits(self, module: fx.GraphModule) -> bool:
+        """True for a body that is optimized together with the graph that calls it."""
+        from eqsat_fx.fx.values import has_backward, is_outermost
+        from eqsat_fx.sharing.calls import mark_of, set_aside
+
+        if self.flat is None or self.training:
+            return False
+        if is_outermost(module.graph) and has_backward(module.graph):
+            raise Retreat("the graph has a backward, though no output needs a gradient")
+        if is_body := mark_of(module.graph) is not None:
+            set_aside(module)
+        return is_body
+
+    def attempt(self, job: "Job", options: Options) -> tuple[fx.Graph | None, Report]:
+        """Like the pipeline's, for a graph that may call shared layers or be one."""
+        from eqsat_fx import pipeline
+        from eqsat_fx.fx.symbols import counts_of
+        from eqsat_fx.fx.values import is_outermost
+        from eqsat_fx.sharing.calls import Unshared, mark_of
         from eqsat_fx.sharing.optimizing import optimized
 
+        graph = job.module.graph
+        is_first = job.stage == "forward" if self.training else is_outermost(graph)
+        if self.flat is None or not is_first:
+            if mark := mark_of(graph):
+                job = replace(job, copies={0: mark.copies}, counts=counts_of(self.module.graph))
+            return pipeline.attempt(job, options)
         try:
-            graph, self._last = optimized(job, options)
+            graph, report = optimized(job, options)
         except Unshared as reason:
-            return str(reason)
+            raise Retreat(str(reason)) from None
         except Exception as error:
             if options.strict:
                 raise
-            return f"{type(error).__name__}: {error}"
-        return graph, self._last
+            raise Retreat(f"{type(error).__name__}: {error}") from error
+        self._shared = tuple(report.shared)
+        return graph, report
 
-    def keep(self, zone: int, report: Report) -> None:
-        """That of a body's joint graph. torch makes another for gradients in another layout."""
-        self._bodies.setdefault(zone, report)
+    def holds(self, graph: fx.Graph, report: Report) -> bool:
+        """True for the report on a body's joint graph, which becomes part of its caller's."""
+        from eqsat_fx.sharing.calls import mark_of
+
+        if report.stage != "joint" or report.failed or not (mark := mark_of(graph)):
+            return False
+        self._bodies.setdefault(mark.zone, report)  # there is one for each layout of the gradients
+        return True
 
     def completed(self, report: Report) -> Report:
-        """That of the outermost graph, with its bodies'."""
+        """That of the outermost graph."""
         from eqsat_fx.sharing.reporting import with_body
 
         for body in self._bodies.values():
             report = with_body(report, body)
-        return replace(report, shared=self._last.shared if self._last else (), unshared=self.reason)
+        return replace(report, shared=self._shared, unshared=self._reason)

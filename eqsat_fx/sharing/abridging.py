@@ -50,7 +50,7 @@ class LeftOut:
 
     sample: Sample
     given: list[str | int]
-    """For each input of the sample: the input that is this call's, or its place among the handed."""
+    """For each input of the sample: this call's input, or its place among those handed."""
     escaping: list[str | None]
     """For each output of the sample: the input that stands for this call's, if that is read."""
 
@@ -114,16 +114,18 @@ class Abridger:
         standing: dict[fx.Node, fx.Node] = {}
         left_out, handed = [], list[fx.Node]()
         for call in run.calls:
-            kind, results = kinds[call], call.results
+            kind, items = kinds[call], call.results
             given = [
                 self._given(standing.get(x, x), handed)
                 for x in (call.operands[i] for i in kind.own)
             ]
+            escaping: list[str | None] = []
             for i in kind.escaping:
-                if i in results and not (call is last and i in state):
-                    standing[results[i]] = self._input(value_of(results[i]), is_exact=True)
-            escaping = [standing.get(results.get(i)) for i in kind.escaping]  # type: ignore[arg-type]
-            left_out.append(LeftOut(samples[kind], given, [x and x.name for x in escaping]))
+                escaping.append(None)
+                if i in items and not (call is last and i in state):
+                    standing[items[i]] = self._input(value_of(items[i]), is_exact=True)
+                    escaping[-1] = standing[items[i]].name
+            left_out.append(LeftOut(samples[kind], given, escaping))
         if handed:
             with self.graph.inserting_before(start.next):
                 self.graph.call_function(HANDED, (handed, zone))

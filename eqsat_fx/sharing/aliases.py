@@ -22,7 +22,7 @@ def expose_aliases(graph: fx.Graph) -> None:
     """Views move out of the bodies, and each call gets example values of its own."""
     bodies = defaultdict(list)
     for call in calls_in(graph):
-        if call.name.startswith("partitioned"):
+        if call.is_partitioned:
             bodies[call.name].append(call)
     if not bodies:
         return
@@ -39,7 +39,7 @@ def _expose(calls: Sequence[Call]) -> None:
     counts = Counter(roots[x] for x in old if x in roots)
     moved = {x for x, root in roots.items() if root.op == "placeholder" or counts[root] > 1}
     bases = list(dict.fromkeys(y for x, y in roots.items() if x in moved and y.op != "placeholder"))
-    new = [*(None if x in moved else x for x in old), *bases]
+    new: list[Any] = [*(None if x in moved else x for x in old), *bases]
     for call in calls:
         values = [blank(value_of(x)) if _is_tensor(x) else x and value_of(x) for x in new]
         call.node.meta["val"] = tuple(values)

@@ -10,13 +10,14 @@ import torch
 from torch import fx
 
 from eqsat_fx import internals
-from eqsat_fx.fx.emit import ZONE
-from eqsat_fx.fx.values import attribute, evaluate, value_key, value_of
+from eqsat_fx.fx.emit import EMITTED, ZONE
+from eqsat_fx.fx.values import attribute, evaluate, is_outermost, value_key, value_of
 from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.tensors import SYMBOLIC
 from eqsat_fx.sharing.sizes import is_scalar, symbols_of
 
 _MARK, _AS_TRACED = "eqsat_shared", "eqsat_as_traced"
+_LAYER = "eqsat_layer_"
 _IDENTITIES = itertools.count()
 """AOTAutograd remembers what it traced under each, even for a second attempt at a compile."""
 
@@ -27,7 +28,7 @@ class Unshared(Exception):
 
 class Body(fx.GraphModule):
     def __call__(self, *operands: Any) -> Any:
-        """Only an interpreter hands each node's source line and tags to the graph that is traced."""
+        """Only an interpreter hands on each node's source line and tags, when it is traced."""
         return fx.Interpreter(self).run(*operands)
 
 
@@ -45,13 +46,21 @@ def mark(body: fx.GraphModule, given: Mark) -> None:
 
 
 def mark_of(graph: fx.Graph) -> Mark | None:
-    marks = (x.meta.get("custom", {}).get(_MARK) for x in graph.nodes)
+    marks = (x.meta.get("custom", {}).get(_MARK) for x in graph.nodes if not is_outermost(graph))
     return next((Mark(*x) for x in marks if x), None)
 
 
 def set_aside(body: fx.GraphModule) -> None:
     """Inductor's passes meet a body before the graph that calls it, which needs it as it is now."""
-    body.meta[_AS_TRACED] = fx.GraphModule(body, internals.copy_graph(body.graph))
+    if EMITTED not in body.meta and _AS_TRACED not in body.meta:
+        body.meta[_AS_TRACED] = fx.GraphModule(body, internals.copy_graph(body.graph))
+
+
+def finish_bodies(graph: fx.Graph) -> None:
+    """Inductor comes back to the bodies that we have rebuilt, or the partitioner has split off."""
+    for call in calls_in(graph):
+        if call.is_partitioned or call.name.startswith(_LAYER):
+            call.body.meta[EMITTED] = True
 
 
 def described(value: object) -> Hashable:
@@ -62,7 +71,7 @@ def described(value: object) -> Hashable:
         return type(value), sizes, value.dtype, value.device, is_trained
     if isinstance(value, list | tuple):
         return tuple(map(described, value))
-    return value.node.expr if isinstance(value, SYMBOLIC) else type(value)
+    return value.node.expr if isinstance(value, SYMBOLIC) else type(value).__name__
 
 
 class Part:
@@ -98,8 +107,8 @@ class Part:
 
     def key(self) -> Hashable:
         """Equal for parts that compute the same function."""
-        places = {x: _Place(i) for i, x in enumerate([*self.operands, *self.nodes])}
-        checkpoints = {None: None}
+        places = {x: f"%{i}" for i, x in enumerate([*self.operands, *self.nodes])}
+        checkpoints: dict[object, int] = {None: 0}
         steps = tuple(
             (
                 x.op,
@@ -107,7 +116,7 @@ class Part:
                 repr(fx.map_arg((x.args, dict(x.kwargs)), places.__getitem__)),
                 described(value_of(x)),
                 x.meta.get("recompute"),
-                checkpoints.setdefault(x.meta.get("ac_graph_id"), len(checkpoints)),  # type: ignore[arg-type]
+                checkpoints.setdefault(x.meta.get("ac_graph_id"), len(checkpoints)),
             )
             for x in self.nodes
         )
@@ -126,11 +135,6 @@ class Part:
         return Body({str(x.target): attribute(x) for x in self.nodes if x.op == "get_attr"}, graph)
 
 
-@dataclass(frozen=True)
-class _Place:
-    number: int
-
-
 @dataclass(frozen=True, eq=False)
 class Call:
     node: fx.Node
@@ -139,6 +143,11 @@ class Call:
     def name(self) -> str:
         """That of its body, among the module's attributes."""
         return str(self.node.all_input_nodes[0].target)
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Its body is the forward or the backward of a region."""
+        return self.name.startswith("partitioned")
 
     @property
     def body(self) -> fx.GraphModule:
@@ -160,7 +169,7 @@ def calls_in(graph: fx.Graph) -> list[Call]:
 
 
 def attached(module: fx.GraphModule, body: fx.GraphModule) -> str:
-    name = f"eqsat_layer_{next(_IDENTITIES)}"
+    name = f"{_LAYER}{next(_IDENTITIES)}"
     module.register_module(name, body)
     return name
 

@@ -124,8 +124,12 @@ class _Expander:
             for call in gap.calls:
                 layer, entry = by_zone[call.sample.zone]
                 given = {entry[form]: x for form, x in state.items()}
-                given |= dict(zip(map(self.inputs.get, call.sample.inputs), own(call), strict=True))
-                values = [blank(value_of(x)) for x in layer.body.graph.output_node().args[0]]  # type: ignore[union-attr]
+                given |= dict(
+                    zip(map(self.inputs.__getitem__, call.sample.inputs), own(call), strict=True)
+                )
+                values = [
+                    blank(value_of(x)) for x in layer.body.graph.output_node().all_input_nodes
+                ]
                 operands = [repeated(x, ahead, given) for x in layer.operands]
                 results = add_call(graph, layer.name, operands, values)
                 state = {form: results[i] for form, i in layer.carried.items()}
@@ -145,7 +149,7 @@ class _Expander:
         return layers
 
     def _like(self, node: fx.Node, like: torch.Tensor, reader: fx.Node | None = None) -> fx.Node:
-        return laid_out(node, like, reader and value_of(reader), self.symbols)
+        return laid_out(node, like, value_of(reader) if reader else None, self.symbols)
 
     def _members(self, sample: Sample, entry: Cut, exit: Cut) -> set[fx.Node]:
         def readers(node: fx.Node) -> list[fx.Node]:

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from eqsat_fx import internals
+from eqsat_fx.fx.describing import operator_name
 from eqsat_fx.fx.effects import has_effect, reads_storage, writes
 from eqsat_fx.fx.regions import modes_before
 from eqsat_fx.fx.tracing import Tracer
@@ -61,6 +62,8 @@ class Finder:
         self.steps = steps_of(graph)
         self.position = {node: i for i, node in enumerate(graph.nodes)}
         self.modes = modes_before(graph)
+        self.refusal: str | None = None
+        """Why the first copy that cannot be shared cannot."""
 
     def runs(self) -> list[list[Copy]]:
         """Of copies that follow each other. Each has the key of some other."""
@@ -74,13 +77,15 @@ class Finder:
             copies = self._copies([self.steps[i : i + stretch.period] for i in starts])
             keys = Counter(x.key for x in copies)
             shared = [x for x in copies if keys[x.key] > 1]
+            if len(shared) < LEAST_COPIES <= len(copies):
+                self.refusal = self.refusal or "the layers differ in a number"
             if len(shared) >= LEAST_COPIES:
                 taken.update(range(starts[0], starts[-1] + stretch.period))
                 found.append(shared)
         return found
 
     def _cuts(self, stretch: Stretch) -> range:
-        """Where each copy starts: where the fewest values pass, and no law could join two copies."""
+        """Where each copy starts: where the fewest values pass, and no law could join two."""
         start, stop, period = stretch
         window = self.steps[start : start + 3 * period]
         index = {node: i for i, node in enumerate(window)}
@@ -124,7 +129,9 @@ class Finder:
             own = set(members)
             results = [x for x in members if not own.issuperset(x.users)]
             part = Part(members, results, self.symbols)
-            if results and self._can_share(part, own):
+            if obstacle := self._obstacle(part, own):
+                self.refusal = self.refusal or obstacle
+            else:
                 key = part.key(), self.modes[members[0]]
                 copies.append(Copy(part, members, row[-1], key))
         return copies
@@ -140,7 +147,7 @@ class Finder:
             read = [x for node in column for x in node.all_input_nodes if not is_scalar(x)]
             if any(x in place and place[x] not in found for x in read):
                 continue
-            spellings = {repr(fx.map_arg((x.args, dict(x.kwargs)), lambda _: ...)) for x in column}
+            spellings = {repr(fx.map_arg((x.args, dict(x.kwargs)), lambda _: "%")) for x in column}
             single = [x for x, count in Counter(read).items() if count == 1]
             is_data = bool(single) and all(x.op.startswith("call") for x in single)
             can_stay = all(map(self._can_stay, column, (row[0] for row in rows)))
@@ -178,21 +185,23 @@ class Finder:
 
         return set(reached([self.graph.output_node()], passed_on))
 
-    def _can_share(self, part: Part, own: set[fx.Node]) -> bool:
+    def _obstacle(self, part: Part, own: set[fx.Node]) -> str | None:
         given, results = [value_of(x) for x in part.operands], [value_of(x) for x in part.results]
+        if unknown := next((x for x in part.nodes if not self._is_known(x)), None):
+            return f"a layer calls {operator_name(unknown)}"
         if not all(is_plain(x) or isinstance(x, torch.SymInt) for x in given):
-            return False
+            return "a layer reads a value that is neither a plain tensor nor a size"
         made = storages(results)
         is_fresh = len(set(made) - set(storages(given))) == len(made)
-        if not (is_fresh and all(map(is_plain, results)) and all(map(self._is_known, part.nodes))):
-            return False
-        # A call would give zeros where eager gives no gradient.
+        if not (results and is_fresh and all(map(is_plain, results))):
+            return "a layer gives results that are not tensors of their own"
         trained = (x for x in part.results if self.training and value_of(x).requires_grad)
         if not self._trained.issuperset(trained):
-            return False
-        if not all(own.issuperset(self.writers.get(x, ())) for x in made):
-            return False
-        return all(self._is_settled(x, own) for x in part.operands)
+            return "a call would give zeros where eager gives no gradient"
+        is_private = all(own.issuperset(self.writers.get(x, ())) for x in made)
+        if not (is_private and all(self._is_settled(x, own) for x in part.operands)):
+            return "a value that a layer reads or gives is written to in place"
+        return None
 
     def _is_settled(self, operand: fx.Node, own: set[fx.Node]) -> bool:
         """True if it is written only before the copy, or else is an input for this copy alone."""

@@ -28,7 +28,7 @@ def laid_out(
         x = x if shape_of(x) == shape_of(like) else x.reshape(like.shape)
         if strides_of(x) == strides_of(like):
             return x
-        order = sorted(range(x.dim()), key=lambda dim: -example(like.stride(dim)))
+        order = sorted(range(x.dim()), key=lambda dim: -example(like.stride()[dim]))
         dense = x.permute(order).clone(memory_format=torch.contiguous_format)
         return dense.permute([order.index(dim) for dim in range(x.dim())])
 

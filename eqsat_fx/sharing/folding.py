@@ -1,4 +1,4 @@
-"""What a body computes from frozen weights alone is done ahead of each call, where freezing folds it."""
+"""What a body computes of frozen weights alone moves ahead of each call, for freezing to fold."""
 
 from collections.abc import Collection, Iterable
 

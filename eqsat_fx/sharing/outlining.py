@@ -21,8 +21,8 @@ LEAST_SAVED = 100
 
 def outlined(
     module: fx.GraphModule, graph: fx.Graph, *, training: bool, is_wanted: bool
-) -> fx.Graph | None:
-    """A copy of `graph` that calls new bodies of `module`, or None if too little repeats.
+) -> fx.Graph | str | None:
+    """A copy of `graph` that calls new bodies of `module`, or why not. None if little repeats.
 
     Regions that are there already are opened first, so that facts reach into them too.
     """
@@ -39,15 +39,16 @@ def outlined(
             floats, symbols = fix_floats(graph), loosened(graph)
             if sum(x.repeated for x in repeats(steps_of(graph))) < least:
                 return None
-            runs = Finder(graph, symbols, Tracer(mode), training).runs()
-        except (UnknownModeError, Unshared):
-            return None
+            finder = Finder(graph, symbols, Tracer(mode), training)
+            runs = finder.runs()
+        except (UnknownModeError, Unshared) as reason:
+            return str(reason)
     sizes = {x.key: len(x.members) for run in runs for x in run}
     saved = sum(len(x.members) for run in runs for x in run) - sum(sizes.values())
     # The regions that were marked may save more. A copy at either end may differ from the rest.
     marked = sum(map(_size, regions)) - sum({x.name: _size(x) for x in regions}.values())
     if saved < max(least, marked - 2 * max(sizes.values(), default=0)):
-        return None
+        return finder.refusal
     guard(floats)
     _replace(module, graph, runs)
     drop_unread(graph)
@@ -86,7 +87,7 @@ def _replace(module: fx.GraphModule, graph: fx.Graph, runs: Sequence[Sequence[Co
         kept = (key for key in INHERITED if key.endswith(("stack", "trace")) and key in last.meta)
         call.meta |= {key: last.meta[key] for key in kept}
         for old, new in zip(part.results, results, strict=True):
-            old.replace_all_uses_with(new, lambda x, own=set(copy.members): x not in own)
+            old.replace_all_uses_with(new)
             swapped[old] = new
         for node in reversed(copy.members):
             graph.erase_node(node)

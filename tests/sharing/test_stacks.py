@@ -1,7 +1,5 @@
 """Shared layers compute what eager does, and are rewritten as the flat graph's are."""
 
-from collections import Counter
-
 import pytest
 import torch
 

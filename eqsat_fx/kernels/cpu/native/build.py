@@ -43,7 +43,7 @@ def library(name: str, dtype: torch.dtype) -> CDLL:
     text = source(name, dtype)
     if kept := shelf.place(text, ".so"):
         with suppress(OSError):
-            return CDLL(kept)
+            return CDLL(str(kept))
     built = internals.compiled_library(text)()
     shelf.keep(kept, internals.library_file(built).read_bytes())
     return built
