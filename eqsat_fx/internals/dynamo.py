@@ -92,6 +92,12 @@ def makes_all_dynamic() -> bool:
     return not torch._dynamo.config.assume_static_by_default
 
 
+def let_floats_vary(symbols: set[str]) -> None:
+    from torch._dynamo.symbolic_convert import TensorifyState
+
+    TensorifyState.force_specializations -= symbols
+
+
 def is_of_submodule(node: fx.Node) -> bool:
     return node.op == "placeholder" and "_modules_" in node.name
 

@@ -149,7 +149,7 @@ class Finder:
                 continue
             spellings = {repr(fx.map_arg((x.args, dict(x.kwargs)), lambda _: "%")) for x in column}
             single = [x for x, count in Counter(read).items() if count == 1]
-            is_data = bool(single) and all(x.op.startswith("call") for x in single)
+            is_data = len(single) >= len(rows) and all(x.op.startswith("call") for x in single)
             can_stay = all(map(self._can_stay, column, (row[0] for row in rows)))
             if (len(spellings) > 1 or is_data) and can_stay:
                 found.add(i)

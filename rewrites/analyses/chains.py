@@ -164,7 +164,8 @@ class Chain:
         is_wanted = value.op.name == "original" or isinstance(reader.op, View | Slice)
         is_wanted |= bool(counts_in([value.numel]))
         in_pass = reader.dtype is None or reader.facts.backward == self.products[0].facts.backward
-        return is_wanted and in_pass and not isinstance(reader.op, Pointwise | Reduce | Rowwise)
+        is_loop = isinstance(reader.op, Pointwise | Reduce | Rowwise) and not reader.op.library
+        return is_wanted and in_pass and not is_loop
 
     def behind(self, name: str) -> set[str]:
         """The values that `name` is computed from."""

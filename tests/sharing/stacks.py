@@ -283,3 +283,12 @@ def linear_chain():
         tokens(),
         *weights(),
     ]
+
+
+def whole(fn, dynamic=None, **options):
+    options = {"strict": True, "share_layers": True, **options}
+    return torch.compile(fn, backend="eqsat", dynamic=dynamic, options=options)
+
+
+def copies(reports):
+    return [x.copies for x in list(reports)[-1].shared]

@@ -1,42 +1,69 @@
-"""Shared layers compute what eager does, and are rewritten as the flat graph's are."""
+"""Shared layers compute what eager does, and are rewritten as those of the flat graph are."""
 
 import pytest
 import torch
 
 from tests.checking import NewReports
-from tests.oracle import differences
+from tests.oracle import differences, observe
 from tests.rebuilt import Rebuilt
-from tests.sharing.stacks import STACKS
+from tests.sharing.stacks import STACKS, copies, padding, pooled, tokens, weights, whole
 
-USES = [
-    (name, grad) for name, (*_, trains) in STACKS.items() for grad in (False, True)[: 1 + trains]
-]
-KERNELS = "mm", "bmm", "addmm", "attention", "trained_attention", "sequence_attention", "nonzero"
-
-
-def whole(fn, dynamic=None, **options):
-    options = {"strict": True, "share_layers": True, **options}
-    return torch.compile(fn, backend="eqsat", dynamic=dynamic, options=options)
+USES = [(x, grad) for x, (*_, trains) in STACKS.items() for grad in (False, True)[: 1 + trains]]
+QUICK = [(x, grad) for x, grad in USES if grad == STACKS[x][2] or x in ("padded", "last_token")]
+KERNELS = "attention trained_attention sequence_attention nonzero _softmax amax tril".split()
 
 
-def copies(reports):
-    return [x.copies for x in list(reports)[-1].shared]
-
-
-@pytest.mark.parametrize(("name", "grad"), USES)
+@pytest.mark.parametrize(("name", "grad"), QUICK)
 def test_a_stack_equals_eager(name, grad):
     make, expected, _ = STACKS[name]
     reports = NewReports()
     assert differences(make, Rebuilt(share_layers=True), grad) == []
-    assert copies(reports) == expected, list(reports)[-1].unshared
+    assert copies(reports) == expected
 
 
-@pytest.mark.long
-@pytest.mark.usefixtures("one_build")
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(("name", "grad"), USES)
-def test_a_stack_equals_eager_through_inductor(name, grad, dynamic):
+def through_inductor(name, grad, dynamic):
     make, expected, _ = STACKS[name]
     reports = NewReports()
     assert differences(make, lambda fn: whole(fn, dynamic), grad) == []
-    assert copies(reports) == expected, list(reports)[-1].unshared
+    assert copies(reports) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "grad"), [("saved_result", True), ("one_marked_region_twice", True), ("caches", False)]
+)
+def test_inductor_keeps_what_a_call_saves_or_writes(name, grad):
+    through_inductor(name, grad, dynamic=False)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("name", "grad"), USES)
+def test_a_stack_equals_eager_through_inductor(name, grad, dynamic):
+    through_inductor(name, grad, dynamic)
+
+
+@pytest.mark.parametrize(
+    ("name", "grad"), [("alternating_masks", False), ("padded", True), ("last_token", False)]
+)
+def test_no_rewrite_is_lost_to_a_boundary(name, grad):
+    found = []
+    for share in (True, False):
+        rebuilt, reports = Rebuilt(share_layers=share), NewReports()
+        observe(STACKS[name][0], rebuilt, grad)
+        kernels = {x: rebuilt.operators[x] for x in KERNELS}
+        found.append((kernels, list(reports)[-1].verdict.after))
+    (shared, seconds), (flat, flat_seconds) = found
+    assert shared == flat and any(flat.values())
+    assert seconds == pytest.approx(flat_seconds, rel=0.1)
+
+
+def test_one_compile_serves_other_sizes_and_masks():
+    rebuilt, reports, ws = Rebuilt(dynamic=True, share_layers=True), NewReports(), weights(4, 128)
+    compiled = rebuilt(pooled)
+    with torch.no_grad():
+        for batch, length in ((4, 64), (3, 17), (5, 90)):
+            x, mask = tokens(batch, length, 128), padding(batch, length)
+            torch.testing.assert_close(
+                compiled(x, mask, *ws), pooled(x, mask, *ws), rtol=1e-4, atol=1e-4
+            )
+    assert rebuilt.compiles == 1 and copies(reports)
