@@ -28,7 +28,7 @@ from eqsat_fx.fx.values import (
     main_device,
     value_of,
 )
-from eqsat_fx.inputs.job import Job
+from eqsat_fx.inputs.job import MASK_LENGTHS, Job
 from eqsat_fx.options import Options
 from eqsat_fx.provenance.blocked import blocked
 from eqsat_fx.provenance.changes import Comparison
@@ -126,6 +126,7 @@ class Engine:
         self.encoded = encode(self.graph, self.egraph, tracer, *known)
         root = self.encoded.terms[self.graph.output_node()]
         liveness = self.analyses[Liveness] = Liveness(root, self.egraph.terms, self.egraph.retired)
+        liveness.outer_lengths = self.job.mask_lengths
         liveness.masks.examples = example_values(self.encoded, self.job.examples)
 
     def price(self) -> Priced:
@@ -166,7 +167,10 @@ class Engine:
         for count in self.counts:
             assert self.fake_mode.shape_env is not None
             internals.suggest(self.fake_mode.shape_env, count, hint(count))
-        return without_markers(without_idle_stores(emitter.finished()))
+        graph = without_markers(without_idle_stores(emitter.finished()))
+        if self.job.copies and self.job.stage == "forward":
+            graph.output_node().meta[MASK_LENGTHS] = self.analyses[Liveness].mask_lengths
+        return graph
 
     def report(self, choice: Choice, graph: fx.Graph) -> Report:
         job, saturation = self.job, self.saturation

@@ -71,6 +71,7 @@ class Layers:
         from eqsat_fx import pipeline
         from eqsat_fx.fx.symbols import counts_of
         from eqsat_fx.fx.values import is_outermost
+        from eqsat_fx.inputs.job import MASK_LENGTHS
         from eqsat_fx.sharing.calls import Unshared, mark_of
         from eqsat_fx.sharing.optimizing import optimized
 
@@ -78,7 +79,9 @@ class Layers:
         is_first = job.stage == "forward" if self.training else is_outermost(graph)
         if self.flat is None or not is_first:
             if mark := mark_of(graph):
-                job = replace(job, copies={0: mark.copies}, counts=counts_of(self.module.graph))
+                around = self.module.graph
+                job = replace(job, copies={0: mark.copies}, counts=counts_of(around))
+                job = replace(job, mask_lengths=around.output_node().meta.get(MASK_LENGTHS, ()))
             return pipeline.attempt(job, options)
         try:
             graph, report = optimized(job, options)

@@ -91,7 +91,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         for term, step in zip(egraph.terms, egraph.steps, strict=True)
         if term.op.library and (step is None or step.rule.replaces) and not term.is_batched
     }
-    barred = joining_checkpoints(egraph) | recomputed_losses(egraph)
+    barred = joining_checkpoints(egraph) | recomputed_losses(egraph) | encoded.zones.crossing()
     reads = _reads_of_each(egraph)
     terms: list[Term] = []
     nodes: list[ENode] = []

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from eqsat_fx.encode.original import Original
 from eqsat_fx.fx.emit import ZONE
 from eqsat_fx.rewrites.operators.boundary import Boundary
-from eqsat_fx.rewrites.operators.dropout import Seed, draws
+from eqsat_fx.rewrites.operators.dropout import Drawn, Seed, draws
 from eqsat_fx.rewrites.terms.term import Term
 
 
@@ -26,14 +26,28 @@ class Zones:
             self._known.append(self._found(self._terms[len(self._known)]))
         return self._known[term.number] if term.number >= 0 else self._found(term)
 
+    def crossing(self) -> set[Term]:
+        """The terms that join one copy of a layer to what lies outside it, as no other copy is."""
+
+        def crosses(term: Term) -> bool:
+            own = self.of(term)
+            if own in self._copies and own != self.of(term.eclass):
+                return True
+            read = () if isinstance(term.op, Boundary) else map(self.of, term.operands)
+            return any(zone != own and zone in self._copies for zone in read)
+
+        new = (x for x in self._terms if not isinstance(x.op, Original | Drawn))
+        return set(filter(crosses, new)) if self._copies else set()
+
     def drawing(self, term: Term) -> int | None:
         """The zone of the program's dropout that the term draws for."""
-        found = [term.op.identity] if isinstance(term.op, Seed) else draws(term)
-        return self._draws[found[0]] if found and self._copies and self.of(term) >= 0 else None
+        return self.of(term) if self._copies and _draw(term) else None
 
     def _found(self, term: Term) -> int:
         if isinstance(term.op, Boundary):
             return term.op.zone
+        if (draw := _draw(term)) in self._draws and not isinstance(term.op, Original):
+            return self._draws[draw]
         operands = term.operands
         if isinstance(term.op, Original):
             node = term.op.node
@@ -45,3 +59,7 @@ class Zones:
         return max(
             (known[x.number] if x.number >= 0 else self._found(x) for x in operands), default=0
         )
+
+
+def _draw(term: Term) -> object:
+    return term.op.identity if isinstance(term.op, Seed) else next(iter(draws(term)), None)

@@ -9,6 +9,8 @@ from torch import fx
 
 from eqsat_fx.rewrites.setting import DEAD, Count
 
+MASK_LENGTHS = "eqsat_mask_lengths"
+"""In the `meta` of the output of a forward graph whose layers are shared."""
 Stage = Literal["forward", "joint", "inference"]
 _DECOMPOSED = re.compile(r"interpolate|_?upsample.*|inverse|linalg_inv(\.default)?")
 
@@ -44,7 +46,8 @@ class Job:
     copies: Mapping[int, int] = field(default_factory=dict)
     """For each zone of the graph that stands for the copies of a layer, their number."""
     counts: Mapping[Any, Count] = field(default_factory=dict)
-    """The counts of live rows that the graph around a body finds."""
+    mask_lengths: Collection[Any] = ()
+    """What the graph around a shared layer knows: its counts of live rows, and its masks."""
 
     @property
     def has_gradients(self) -> bool:

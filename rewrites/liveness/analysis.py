@@ -42,6 +42,8 @@ class Liveness:
         """`terms` and `retired` are the e-graph's own, and are first read when a rule asks."""
         self.root, self._terms, self._retired = root, terms, retired
         self.masks = Masks()
+        self.outer_lengths: Collection[Size] = ()
+        """The `mask_lengths` of the graph around a shared layer."""
 
     @staticmethod
     def current() -> "Liveness":
@@ -94,7 +96,7 @@ class Liveness:
         forward = map(self.way, reached(results, lambda x: self.way(x).operands))
         flags = (x for x in forward if x.dtype == torch.bool and x.facts.depth <= _NEAR_INPUTS)
         found = {x.numel for x in flags if gates.depends_on_data(x)}
-        return {size for size in found if not counts_in([size])}
+        return {size for size in (*found, *self.outer_lengths) if not counts_in([size])}
 
     def _masks_by_data(self, term: Term) -> bool:
         try:

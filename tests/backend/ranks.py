@@ -31,10 +31,21 @@ class Layer(nn.Module):
         return block(both[..., :32], self.a, self.b)
 
 
-def gradient_error(parallel, rank):
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(8))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x.sin()).tanh() / 8
+        return x
+
+
+def gradient_error(parallel, rank, kind=Layer):
     """Against eager on the batches of both ranks."""
     torch.manual_seed(0)
-    reference, batches = Layer(), torch.randn(2, 2, 2, 64, 32)
+    reference, batches = kind(), torch.randn(2, 2, 2, 64, 32)
     model = copy.deepcopy(reference)
     run = parallel(model)
     for batch in batches:
@@ -45,11 +56,13 @@ def gradient_error(parallel, rank):
 
 
 def ddp(model):
-    return Rebuilt()(nn.parallel.DistributedDataParallel(model))
+    """Dynamo splits the graph of a stack at its buckets."""
+    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4 * 4224 / 2**20)
+    return Rebuilt(share_layers=True)(parallel)
 
 
 def fsdp(model):
-    model.forward = Rebuilt()(model.forward)
+    model.forward = Rebuilt(share_layers=True)(model.forward)
     return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
 
@@ -76,6 +89,10 @@ def main(rank, folder):
     for parallel in (ddp, fsdp):
         reports = NewReports()
         found[parallel.__name__] = gradient_error(parallel, rank), sorted(reports.rules)
+        reports = NewReports()
+        error = gradient_error(parallel, rank, Stack)
+        copies = [x.copies for each in reports if each.stage == "joint" for x in each.shared]
+        found[f"{parallel.__name__} stack"] = error, copies
     found["as written"] = collective_order(rank, stages=())
     found["measured"] = collective_order(rank, cost="measured")
     machine = local_target()

@@ -31,5 +31,7 @@ def test_two_ranks(tmp_path):
         for error, rules in (found["ddp"], found["fsdp"]):
             assert error == pytest.approx(0, abs=1e-5)
             assert {"fuse_attention", "slice_of_concat"} & set(rules)
+        assert found["ddp stack"] == [pytest.approx(0, abs=1e-5), [4, 4]]
+        assert found["fsdp stack"] == [pytest.approx(0, abs=1e-5), [8]]
         assert found["machines differ"] == written
         assert found["measured"] == found["ranks disagree on costs"] == written

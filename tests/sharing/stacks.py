@@ -118,6 +118,17 @@ def two_widths():
     return fn, [tokens(), *weights(3), *weights(4, 2 * WIDTH)]
 
 
+@stack(3, 3)
+def two_towers():
+    """The first layers of both could be batched, but no others."""
+
+    def fn(x, y, *ws):
+        x, y = through(mlp, x, ws[:3]), through(mlp, y.flip(1).exp().log(), ws[3:])
+        return x * y
+
+    return fn, [tokens(1, 4), tokens(1, 4), *weights(6)]
+
+
 @stack(DEPTH)
 def tied_weights():
     return lambda x, w: through(mlp, x, [w] * DEPTH), [tokens(), *weights(1)]
