@@ -32,11 +32,14 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
+    """Under DDP, Dynamo splits it where the first bucket of gradients is full."""
+
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(8))
+        self.layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(8))
 
     def forward(self, x):
+        x = x.repeat(1, 1, 8)
         for layer in self.layers:
             x = x + layer(x.sin()).tanh() / 8
         return x
@@ -56,9 +59,7 @@ def gradient_error(parallel, rank, kind=Layer):
 
 
 def ddp(model):
-    """Dynamo splits the graph of a stack at its buckets."""
-    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4 * 4224 / 2**20)
-    return Rebuilt(share_layers=True)(parallel)
+    return Rebuilt(share_layers=True)(nn.parallel.DistributedDataParallel(model))
 
 
 def fsdp(model):

@@ -10,7 +10,7 @@ from tests.sharing.stacks import STACKS, copies, padding, pooled, tokens, weight
 
 USES = [(x, grad) for x, (*_, trains) in STACKS.items() for grad in (False, True)[: 1 + trains]]
 QUICK = [(x, grad) for x, grad in USES if grad == STACKS[x][2] or x in ("padded", "last_token")]
-KERNELS = "attention trained_attention sequence_attention nonzero _softmax amax tril".split()
+KERNELS = "attention trained_attention sequence_attention nonzero amax tril bmm".split()
 
 
 @pytest.mark.parametrize(("name", "grad"), QUICK)
@@ -51,10 +51,10 @@ def test_no_rewrite_is_lost_to_a_boundary(name, grad):
         rebuilt, reports = Rebuilt(share_layers=share), NewReports()
         observe(STACKS[name][0], rebuilt, grad)
         kernels = {x: rebuilt.operators[x] for x in KERNELS}
-        found.append((kernels, list(reports)[-1].verdict.after))
-    (shared, seconds), (flat, flat_seconds) = found
+        found.append((kernels, list(reports)[-1].after.flops))
+    (shared, flops), (flat, flat_flops) = found
     assert shared == flat and any(flat.values())
-    assert seconds == pytest.approx(flat_seconds, rel=0.1)
+    assert flops == pytest.approx(flat_flops, rel=0.02)
 
 
 def test_one_compile_serves_other_sizes_and_masks():
