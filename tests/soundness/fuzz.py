@@ -16,7 +16,6 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import eqsat_fx
@@ -32,7 +31,7 @@ from tests.soundness import masked, motifs
 from tests.soundness.accuracy import NotingOverflow, inaccuracies
 from tests.soundness.costs import random_costs
 from tests.soundness.programs import N, Program
-from tests.soundness.symbolic import GuardFails, SymbolicTrace
+from tests.soundness.symbolic import GuardFails, SymbolicTrace, tracer
 from tests.soundness.tensors import doubled, mismatches, nudge_all
 from tests.targets import FAST_NATIVE, FAST_ONEDNN, SMALL_BLOCKS, rates_with
 
@@ -192,8 +191,8 @@ class Runner:
         if case.route == "symbolic_trace":
             traced = fx.symbolic_trace(function)
         else:
-            tracer = make_fx(function, pre_dispatch=case.route == "make_fx")
-            traced = tracer(*case.program.arguments(case.grad))
+            trace = tracer(function, pre_dispatch=case.route == "make_fx")
+            traced = trace(*case.program.arguments(case.grad))
         if self.plain:
             mode = FakeTensorMode(allow_non_fake_inputs=True)
             foreseen = FakeTensorProp(traced, mode).propagate(*args)

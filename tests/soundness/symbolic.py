@@ -6,6 +6,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 
+def tracer(function, decompositions=None, **how):
+    """`make_fx` for a graph that is differentiated later.
+
+    Given no table, torch 2.14 turns each `detach` into an alias, which lets gradients by.
+    """
+    return make_fx(function, decompositions or {}, **how)
+
+
 class GuardFails(Exception):
     """The graph that torch traced does not hold at these sizes."""
 
@@ -22,7 +30,7 @@ class SymbolicTrace:
             context = StatelessSymbolicContext(dynamic_sizes=kinds)
             return mode.from_tensor(x, symbolic_context=context)
 
-        self.module = make_fx(function, decompositions, tracing_mode="symbolic")(*map(fake, args))
+        self.module = tracer(function, decompositions, tracing_mode="symbolic")(*map(fake, args))
         self.guards = [guard.expr for guard in known.guards]
         self.guards += [sympy.Eq(*pair) for pair in known.replacements.items()]
         self.hints = dict(known.backed_var_to_val)

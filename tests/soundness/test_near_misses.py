@@ -6,15 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import eqsat_fx
 from tests.checking import NewReports
 from tests.oracle import observe
-from tests.rebuilt import FUSED, Optimized, Rebuilt
+from tests.rebuilt import FUSED, Optimized, Rebuilt, operators
 from tests.rewrites.attention.attention_cases import fusing
 from tests.soundness.costs import random_costs
-from tests.soundness.symbolic import SymbolicTrace
+from tests.soundness.symbolic import SymbolicTrace, tracer
 from tests.soundness.tensors import mismatches
 
 INDEX = torch.tensor([0, 0, 0, 0, 0])
@@ -131,11 +130,28 @@ def test_a_loss_on_images_gets_the_layout_that_its_backward_needs():
         return F.cross_entropy((x @ w).movedim(-1, 1), INDEX[:3].expand(4, 3), label_smoothing=0.1)
 
     args = [torch.randn(shape, requires_grad=True) for shape in ((4, 3, 3), (3, 11))]
-    traced, want = make_fx(function)(*args), torch.autograd.grad(function(*args), args)
+    traced, want = tracer(function)(*args), torch.autograd.grad(function(*args), args)
     for seed in range(12):
         with random_costs(seed):
             result = eqsat_fx.optimize(traced, args, extraction="greedy", strict=True)
         torch.testing.assert_close(torch.autograd.grad(result.module(*args), args), want)
+
+
+def test_a_detached_bias_gets_no_gradient_at_symbolic_sizes():
+    def function(q, k, v, bias):
+        return (q @ k.mT + bias.detach()).softmax(-1) @ v
+
+    def gradients(f):
+        return torch.autograd.grad(f(*args).square().sum(), args, materialize_grads=True)
+
+    shapes = (2, 5, 4), (2, 6, 4), (2, 6, 4), (5, 6)
+    args = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    result = eqsat_fx.optimize(SymbolicTrace(function, args).module, args, strict=True, cost=fusing)
+    rebuilt = Rebuilt(dynamic=True, cost=fusing)
+    for got in map(gradients, (result.module, rebuilt(function))):
+        assert not got[3].any()
+        torch.testing.assert_close(got, gradients(function))
+    assert operators(result.module)[FUSED] and rebuilt.operators[FUSED]
 
 
 def test_a_row_of_nan_spoils_no_gradient_of_its_query_or_a_key():
