@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from eqsat_fx import internals
-from eqsat_fx.fx.values import drop_dtype_checks, value_of
+from eqsat_fx.fx.values import drop_dtype_checks, value_key, value_of
 from eqsat_fx.inputs.graph import propagate
 from eqsat_fx.inputs.job import Job, decomposed
 from eqsat_fx.internals import export
@@ -53,6 +53,8 @@ class Call:
                     user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), swap)
                 module.graph.erase_node(node)
         module.recompile()
+        for node in module.graph.nodes:  # a size that depends on data gets a symbol of this trace
+            node.meta.pop(value_key(node), None)
         inputs = self.inputs if self.training else [_untrained(x) for x in self.inputs]
         propagate(module, inputs, differentiable=self.training, autocast=self.autocast)
         return module

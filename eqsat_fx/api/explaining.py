@@ -13,6 +13,7 @@ from eqsat_fx.advice.prediction import Assumptions
 from eqsat_fx.advice.unlocks import advised, or_own
 from eqsat_fx.api.calls import call_of
 from eqsat_fx.api.optimizing import Prepared, Program, prepare
+from eqsat_fx.inputs.closures import modules_of
 from eqsat_fx.inputs.job import Job
 from eqsat_fx.options import Options
 from eqsat_fx.pipeline import attempt
@@ -34,18 +35,21 @@ def explain(
     prepared, chosen = prepared_call(model, args, kwargs, options)
     freeze = bool((options or {}).get("freeze"))
     report = explain_job(prepared.job, chosen)
-    return with_advice(report, prepared, chosen, is_trained=_is_trained(model), freeze=freeze)
+    is_trained = _is_trained(model, internals.pytree.tree_leaves((args, kwargs)))
+    return with_advice(report, prepared, chosen, is_trained=is_trained, freeze=freeze)
 
 
-def _is_trained(model: Program) -> bool | None:
-    """None where only the inputs can tell."""
+def _is_trained(model: Program, inputs: list[Any]) -> bool:
     if not torch.is_grad_enabled() or isinstance(model, ExportedProgram):
         return False
-    return model.training if isinstance(model, nn.Module) else None
+    if isinstance(model, nn.Module):
+        return model.training
+    needs_gradient = any(getattr(x, "requires_grad", False) for x in inputs)
+    return needs_gradient or any(x.training for x in modules_of(model).values())
 
 
 def with_advice(
-    report: Report, prepared: Prepared, options: Options, *, is_trained: bool | None, freeze: bool
+    report: Report, prepared: Prepared, options: Options, *, is_trained: bool, freeze: bool
 ) -> Report:
     """The report with the backend's verdict on the same call, in place of its own."""
 

@@ -4,7 +4,7 @@ import copy
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch.export.graph_signature import (
 from eqsat_fx import internals
 from eqsat_fx.fx.symbols import counted
 from eqsat_fx.fx.values import value_of
+from eqsat_fx.inputs.closures import modules_of
 from eqsat_fx.inputs.freezing import Folding, fresh_names, untrainable
 from eqsat_fx.inputs.graph import like, propagate
 from eqsat_fx.inputs.job import Job
@@ -43,15 +44,20 @@ def _holding(function: Callable[..., Any]) -> nn.Module:
     class Function(nn.Module):
         forward = staticmethod(_named_forward(function))
 
-    return Function()
+    holder = Function()
+    for name, module in modules_of(function).items():
+        holder.add_module(name, module)
+    return holder
 
 
 def _named_forward(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.export` records the source lines of functions that are called `forward` only."""
     if isinstance(function, types.BuiltinFunctionType):  # it has no signature for export to read
         return lambda *args, **kwargs: function(*args, **kwargs)
-    if not isinstance(function, types.FunctionType):
+    if isinstance(function, types.MethodType | partial):
         return function
+    if not isinstance(function, types.FunctionType):
+        return function.__call__  # type: ignore[operator]
     code = function.__code__.replace(co_name="forward")
     renamed = types.FunctionType(
         code, function.__globals__, function.__name__, function.__defaults__, function.__closure__

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
 
 from eqsat_fx import internals
 from eqsat_fx.fx.values import attribute, drop_dtype_checks, value_of
@@ -158,6 +158,9 @@ class _Propagation(fx.Interpreter):
             value = _recorded(value_of(n), any(x.requires_grad for x in read))
         else:
             value = self._fake(super().run_node(n))
+            if n.meta.pop("unbacked_bindings", None):
+                if bindings := compute_unbacked_bindings(self.mode.shape_env, value):
+                    n.meta["unbacked_bindings"] = bindings
         n.meta.pop("example_value", None)
         n.meta.pop("val", None)
         if not isinstance(value, torch.nn.Module):

@@ -165,10 +165,40 @@ def test_the_variable_prints_the_verdict_of_a_job_once(monkeypatch, capsys, one_
 
 
 @pytest.mark.filterwarnings("error::eqsat_fx.OptimizationWarning")
-def test_advice_that_fails_costs_only_itself():
-    report = explained(lambda x: sines(x)[x[:, 0] > 0].sum(), torch.randn(64, 64))
+def test_advice_that_fails_costs_only_itself(monkeypatch):
+    monkeypatch.setattr("eqsat_fx.advice.unlocks.predict", lambda assumed: 1 / 0)
+    report = explained(sines, torch.randn(64, 64))
     assert report.rewrites and report.verdict.unlocks is None
-    assert report.verdict.failure and report.verdict.failure in str(report)
+    assert "ZeroDivisionError" in report.verdict.failure and report.verdict.failure in str(report)
+
+
+def picked(x):
+    return sines(x)[x[:, 0] > 0].sum()
+
+
+def counted(x):
+    count = (x[:, 0] > 0).sum().item()
+    torch._check(count >= 0)
+    return sines(x).sum() + x.new_ones(count).sum()
+
+
+@pytest.mark.parametrize("function, training", [(picked, True), (counted, False)])
+def test_sizes_may_depend_on_data(function, training, capsys):
+    x = torch.randn(64, 64, requires_grad=training)
+    verdict = explained(function, x).verdict
+    assert not verdict.failure and verdict.unlocks == [] and verdict.speedup > 2
+    compiled = torch.compile(function, backend=announcing, fullgraph=True)
+    torch.testing.assert_close(compiled(x), function(x))
+    assert f"{verdict.stage} graph: predicted {verdict.speedup:.2f}x" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_function_has_the_verdict_of_the_model_that_it_calls(training):
+    model, x = Adapted().train(training), torch.randn(4, 512)
+    own, called = explained(model, x), explained(lambda x: model(x), x)
+    assert called.verdict.stage == ("joint" if training else "inference")
+    assert called.verdict.after == pytest.approx(own.verdict.after)
+    assert unlocks(called).keys() == unlocks(own).keys()
 
 
 def test_the_callers_autocast_counts():
