@@ -8,7 +8,7 @@ from itertools import accumulate
 import networkx as nx
 
 from eqsat_fx.choose.lifetimes import Buffer, buffers
-from eqsat_fx.choose.prices import FLOOR, Choice, seconds
+from eqsat_fx.choose.prices import FLOOR, Broadcasts, Choice, broadcasts_in, seconds
 from eqsat_fx.choose.probes import Probe, Probes
 from eqsat_fx.choose.schedule import scheduled
 from eqsat_fx.encode.encoder import Encoded
@@ -18,6 +18,7 @@ from eqsat_fx.fx.values import value_of
 from eqsat_fx.rewrites.attention.sequences import SequencePlan
 from eqsat_fx.rewrites.operators.epilogue import MatmulEpilogue
 from eqsat_fx.rewrites.operators.packing import Live, Pack, Places, Unpack
+from eqsat_fx.rewrites.operators.slices import Slice
 from eqsat_fx.rewrites.terms.sizes import Size, hint, normal, quotient, supposing, symbols_in
 from eqsat_fx.rewrites.terms.tensors import is_plain, tensors_in
 from eqsat_fx.rewrites.terms.term import Term
@@ -131,13 +132,19 @@ class Forecast:
     def _written_buffers(self) -> list[Buffer]:
         return self.buffers(self.written)
 
+    @cached_property
+    def _broadcasts(self) -> Broadcasts:
+        return broadcasts_in(self.egraph)
+
     def _seconds(self, term: Term) -> float:
-        return seconds(term, self.model, freezing=self.freezing)
+        return seconds(term, self.model, self._broadcasts, freezing=self.freezing)
 
     def _measured(self, measure: Callable[[Term], float], term: Term, probe: Probe) -> float:
         """Terms that are alike, as in repeated layers, are measured once."""
         if term not in self._described:
             sizes = tuple(x.numel for x in (term, *term.operands))
+            if isinstance(term.op, Slice):
+                sizes += tuple(self._broadcasts.get(term.eclass, ()))
             head = term.op.node.target if isinstance(term.op, Original) else term.op
             kind = self._kinds.setdefault((head, sizes, self.costs.get(term)), len(self._kinds))
             self._described[term] = kind, symbols_in(sizes)

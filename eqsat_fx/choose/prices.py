@@ -1,7 +1,7 @@
 """Prices the e-graph's terms, and has extraction pick one for each e-class."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from eqsat_fx.choose.checkpoints import joining_checkpoints, recomputed_losses
@@ -30,6 +30,9 @@ larger margin is for a library call of a shape that the program does not make, a
 gathers, which hands its readers another layout."""
 PREFERENCE = 0.93
 """The margin of a fused kernel, which also saves memory."""
+
+Broadcasts = Mapping[Term, Sequence[Size]]
+"""For each e-class, the lengths of the loops that read it and are not as long as it is."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
         if term.op.library and (step is None or step.rule.replaces) and not term.is_batched
     }
     barred = joining_checkpoints(egraph) | recomputed_losses(egraph)
-    reads = _reads_of_each(egraph)
+    broadcasts = broadcasts_in(egraph)
     terms: list[Term] = []
     nodes: list[ENode] = []
     written: dict[int, int] = {}
@@ -116,34 +119,45 @@ def price(egraph: EGraph, encoded: Encoded, model: CostModel, *, freezing: bool)
             margin = LIBRARY_MARGIN if is_new_call or reorders else MARGIN
             margin = PREFERENCE if term.op.is_preferred else margin
             total, label = (FLOOR + cost(term)) * margin, term.op.name
-            for copy in _unforeseen_copies(term):
-                times = reads.get(term.eclass, 1) if copy.op == Copy(is_strided=True) else 1
-                total += 0 if freezing and term.facts.frozen else times * model(copy)
+            total += _copying(term, model, broadcasts, freezing=freezing)
         terms.append(term)
         nodes.append(ENode(term.eclass.number, tuple(x.number for x in operands), total, label))
     root = encoded.terms[encoded.graph.output_node()]
     return Priced(CostGraph(nodes, [root.number]), terms, written)
 
 
-def _reads_of_each(egraph: EGraph) -> dict[Term, float]:
-    """How often a loop reads each element of an e-class that it broadcasts.
+def seconds(term: Term, model: CostModel, broadcasts: Broadcasts, *, freezing: bool) -> float:
+    """What `price` charges for a term, before any margin."""
+    own = sum(map(model, running(term, freezing=freezing)))
+    if isinstance(term.op, Original):
+        return own
+    return own + _copying(term, model, broadcasts, freezing=freezing)
 
-    A strided operand is read where it lies, and keeps that whole loop from using vectors.
-    """
-    reads: dict[Term, float] = {}
+
+def running(term: Term, *, freezing: bool) -> list[Term]:
+    """What it runs at each call. A node as written counts as the terms that it is priced as."""
+    parts = term.op.priced_as(term) if isinstance(term.op, Original) else [term]
+    return [x for x in parts if not (freezing and x.facts.frozen)]
+
+
+def broadcasts_in(egraph: EGraph) -> Broadcasts:
+    lengths: dict[Term, list[Size]] = {}
     for reader in (x for x in egraph.terms if x.op.fusible):
         for x in (x for x in reader.operands if x.numel != reader.numel):
-            reads[x] = max(reads.get(x, 1), hint(reader.numel) / max(hint(x.numel), 1))
-    return reads
+            if reader.numel not in lengths.setdefault(x, []):
+                lengths[x].append(reader.numel)
+    return lengths
 
 
-def seconds(term: Term, model: CostModel, *, freezing: bool) -> float:
-    """What `price` charges for a term, before any margin."""
-    if isinstance(term.op, Original):
-        parts = term.op.priced_as(term)
-    else:
-        parts = [term, *_unforeseen_copies(term)]
-    return sum(model(part) for part in parts if not (freezing and part.facts.frozen))
+def _copying(term: Term, model: CostModel, broadcasts: Broadcasts, *, freezing: bool) -> float:
+    """A strided operand is read where it lies, and keeps that whole loop from using vectors."""
+    if freezing and term.facts.frozen:
+        return 0
+    total = 0.0
+    for copy in _unforeseen_copies(term):
+        loops = broadcasts.get(term.eclass, ()) if copy.op == Copy(is_strided=True) else ()
+        total += model(copy) * max([1, *(hint(n) / max(hint(term.numel), 1) for n in loops)])
+    return total
 
 
 def _unforeseen_copies(term: Term) -> list[Term]:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torch import Tensor, fx
 
-from eqsat_fx.choose.prices import Choice
+from eqsat_fx.choose.prices import Choice, running
 from eqsat_fx.encode.encoder import Encoded
 from eqsat_fx.encode.original import Original
 from eqsat_fx.fx.describing import lines, module_path, source_line
@@ -213,9 +213,8 @@ def _allocates(node: fx.Node) -> bool:
 
 
 def _amounts(term: Term, freezing: bool) -> tuple[float, float, float]:
-    """Kernels, FLOPs and bytes. A node as written counts as the terms that it is priced as."""
-    parts = term.op.priced_as(term) if isinstance(term.op, Original) else [term]
-    works = [x.op.work(x) for x in parts if not (freezing and x.facts.frozen)]
+    """Kernels, FLOPs and bytes."""
+    works = [x.op.work(x) for x in running(term, freezing=freezing)]
     return (
         sum(work.loops + work.calls for work in works),
         sum(work.flops for work in works),

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from eqsat_fx.choose.prices import PREFERENCE
-from eqsat_fx.encode.original import Original
+from eqsat_fx.choose.prices import PREFERENCE, running
 from eqsat_fx.fx.describing import module_path, source_line
 from eqsat_fx.provenance.changes import Comparison
 from eqsat_fx.provenance.lineage import Lineage, kind
@@ -60,9 +59,7 @@ def _gains(comparison: Comparison, rewrites: Sequence[Rewrite], lineage: Lineage
 
 
 def _parts(term: Term) -> Sequence[Term]:
-    if setting.current().freezing and term.facts.frozen:
-        return ()
-    return term.op.priced_as(term) if isinstance(term.op, Original) else [term]
+    return running(term, freezing=setting.current().freezing)
 
 
 def _kind(term: Term) -> str:
