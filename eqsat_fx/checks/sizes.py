@@ -54,10 +54,12 @@ def assignments(shape_env: ShapeEnv | None, symbols: Iterable[sympy.Symbol]) -> 
     """The example's sizes, then others in rising and in falling order, all unlike."""
     if shape_env is None:
         return [Sizes({})]
-    hints = dict(shape_env.backed_var_to_val)
+    # The ragged dimension of a nested tensor has no number.
+    hints = {x: n for x, n in shape_env.backed_var_to_val.items() if n.is_Number}
     counts = dict.fromkeys(setting.current().counts, sympy.Integer(NOMINAL))
     free = sorted((x for x in set(symbols) if x in hints and x.is_integer), key=str)
-    conditions = _conditions(shape_env) if free else []
+    stated = _conditions(shape_env) if free else []
+    conditions = [x for x in stated if x.free_symbols <= hints.keys()]
     found = [hints]
     for order, skipped in ((free, 0), (free[::-1], 1)):
         values = dict(hints)
@@ -83,7 +85,7 @@ def _conditions(shape_env: ShapeEnv) -> list[sympy.Basic]:
             allowed, value = shape_env.var_to_range[symbol], shape_env.replace(value)
             stated += [value >= allowed.lower] if allowed.lower.is_Integer else []
             stated += [value <= allowed.upper] if allowed.upper.is_Integer else []
-    return [x for x in stated if x.free_symbols <= shape_env.backed_var_to_val.keys()]
+    return stated
 
 
 def _hold(conditions: Sequence[sympy.Basic], values: dict[sympy.Symbol, sympy.Integer]) -> bool:

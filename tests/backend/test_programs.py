@@ -45,6 +45,17 @@ def test_sizes_that_depend_on_data():
     assert check(routed).compiles == 1
 
 
+def test_rewrites_beside_a_jagged_tensor_are_checked():
+    def ragged(x, w):
+        return F.linear(x, w.sin()[:8]).relu().values().sum()
+
+    x = torch.nested.nested_tensor([torch.randn(n, 16) for n in (3, 5, 2)], layout=torch.jagged)
+    w, reports = torch.randn(256, 16, requires_grad=True), NewReports()
+    got, want = (torch.autograd.grad(f(x, w), w) for f in (Rebuilt()(ragged), ragged))
+    torch.testing.assert_close(got, want)
+    assert next(iter(reports)).checks.checked
+
+
 def test_graph_breaks():
     def broken(x, a, b):
         y = block(x, a, b).transpose(0, 1) * 1
