@@ -67,7 +67,7 @@ def _trials(assumed: Assumptions, base: Prediction) -> Iterator[_Trial]:
         yield _Trial(
             "freezing", replace(assumed, freezing=True), 'options={"freezing": True}', proviso
         )
-    if any(report.blocked for report in base.reports):
+    if base.verdict.padded and call.is_whole and options.padding != "zero":
         yield setting("padding", "padding", "zero", "outputs may be zero at padded positions")
     if options.numerics != "fast":
         looser = "rounding" if options.numerics == "exact" else "fast"
@@ -84,11 +84,13 @@ def _without_outputs(assumed: Assumptions) -> Iterator[_Trial]:
     module = assumed.call.forward
     outputs = [x for x in module.graph.output_node().all_input_nodes if is_plain(value_of(x))]
     kinds = defaultdict(list)
-    for node in (x for x in outputs if x.op.startswith("call")):
+    # A loss is in the way of nothing, though the backward is cheaper without it.
+    for node in (x for x in outputs if x.op.startswith("call") and value_of(x).numel() > 1):
         layer = re.sub(r"\d+", "", module_path(node))
         kinds[source_line(node), layer, type_name(value_of(node))].append(node)
     largest = sorted(kinds.values(), key=lambda xs: -sum(value_of(x).numel() for x in xs))
-    for nodes in largest[:_MOST_OUTPUTS] if len(largest) > 1 else ():
+    computed = sum(x.op.startswith("call") for x in outputs)
+    for nodes in (xs for xs in largest[:_MOST_OUTPUTS] if len(xs) < computed):
         graph = internals.copy_graph(module.graph)
         copies = dict(zip(module.graph.nodes, graph.nodes, strict=True))
         graph.output_node().args = ([copies[x] for x in outputs if x not in nodes],)

@@ -7,12 +7,14 @@ from eqsat_fx.fx.describing import module_path, source_line
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.report.records import Blocked, Output
 from eqsat_fx.rewrites.liveness.analysis import Demands, Liveness
-from eqsat_fx.rewrites.liveness.masks import Role
+from eqsat_fx.rewrites.liveness.masks import Mask, Role
 from eqsat_fx.rewrites.terms.tensors import type_name
 from eqsat_fx.rewrites.terms.term import Term
 
 LEAST_SHARE = 0.02
 """Of the graph's time. A smaller gain is not worth a word."""
+_FEW = 0.1
+"""A slice that keeps no more, as a pooler's first token does, is taken to keep few rows."""
 
 
 def blocked(encoded: Encoded, choice: Choice) -> Blocked | None:
@@ -41,5 +43,9 @@ def blocked(encoded: Encoded, choice: Choice) -> Blocked | None:
 
 def _skipping(demands: Demands) -> set[Term]:
     """A slice that is read whole, as the queries of a merged projection are, keeps every row."""
-    roles = ((x, [mask.role for mask, _ in demands.asked[x]]) for x in demands.paying)
-    return {x for x, found in roles if Role.SELECTION not in found}
+    masks = ((x, [mask for mask, _ in demands.asked[x]]) for x in demands.paying)
+    return {x for x, found in masks if not any(map(_is_wide_slice, found))}
+
+
+def _is_wide_slice(mask: Mask) -> bool:
+    return mask.role is Role.SELECTION and mask.share > _FEW

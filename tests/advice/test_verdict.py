@@ -11,6 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import eqsat_fx
+from eqsat_fx.advice.prediction import Assumptions
+from eqsat_fx.advice.unlocks import _without_outputs
+from eqsat_fx.api.calls import call_of
+from eqsat_fx.api.optimizing import prepare
 from eqsat_fx.backend.compilation import Compilation
 from eqsat_fx.backend.verdicts import Announcer
 from eqsat_fx.options import Options
@@ -126,6 +130,17 @@ def test_padding_is_priced_by_the_mask_of_the_example():
     assert full.verdict.padded == 0 and "padding" not in unlocks(full)
 
 
+def test_padding_is_offered_beside_a_pooler_of_the_first_token():
+    def pooled(x, mask):
+        hidden = model(x, mask)
+        return hidden, hidden[:, 0].tanh()
+
+    model, mask = Encoder().eval(), torch.arange(128).expand(4, -1).lt(32).contiguous()
+    report = explained(pooled, torch.randn(4, 128, 128), mask)
+    assert unlocks(report)["padding"].gain > 2
+    assert [x.type for x in report.blocked.outputs] == ["f32[4, 128, 128]"]
+
+
 def test_an_output_is_named_only_if_it_is_in_the_way():
     def with_weights(q):
         weights = (q @ q.mT).softmax(-1)
@@ -137,6 +152,17 @@ def test_an_output_is_named_only_if_it_is_in_the_way():
     q = torch.randn(8, 1024, 16)
     assert "f32[8, 1024, 1024]" in unlocks(explained(with_weights, q))["output"].change
     assert not unlocks(explained(unrelated, q))
+
+
+def test_the_logits_are_tried_without_but_never_the_loss():
+    def step(x, labels):
+        logits = x.sin()
+        return F.cross_entropy(logits, labels), logits
+
+    args = torch.randn(8, 16, requires_grad=True), torch.arange(8)
+    assumed = Assumptions(call_of(prepare(step, args), True), Options())
+    (trial,) = _without_outputs(assumed)
+    assert "f32[8, 16]" in trial.change
 
 
 def test_a_graph_break_is_priced_by_joining_the_graphs(capsys):
