@@ -11,6 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import eqsat_fx
+from eqsat_fx.advice.prediction import Assumptions
+from eqsat_fx.advice.unlocks import _without_outputs
+from eqsat_fx.api.calls import call_of
+from eqsat_fx.api.optimizing import prepare
 from eqsat_fx.backend.compilation import Compilation
 from eqsat_fx.backend.verdicts import Announcer
 from eqsat_fx.options import Options
@@ -126,6 +130,17 @@ def test_padding_is_priced_by_the_mask_of_the_example():
     assert full.verdict.padded == 0 and "padding" not in unlocks(full)
 
 
+def test_padding_is_offered_beside_a_pooler_of_the_first_token():
+    def pooled(x, mask):
+        hidden = model(x, mask)
+        return hidden, hidden[:, 0].tanh()
+
+    model, mask = Encoder().eval(), torch.arange(128).expand(4, -1).lt(32).contiguous()
+    report = explained(pooled, torch.randn(4, 128, 128), mask)
+    assert unlocks(report)["padding"].gain > 2
+    assert [x.type for x in report.blocked.outputs] == ["f32[4, 128, 128]"]
+
+
 def test_an_output_is_named_only_if_it_is_in_the_way():
     def with_weights(q):
         weights = (q @ q.mT).softmax(-1)
@@ -137,6 +152,17 @@ def test_an_output_is_named_only_if_it_is_in_the_way():
     q = torch.randn(8, 1024, 16)
     assert "f32[8, 1024, 1024]" in unlocks(explained(with_weights, q))["output"].change
     assert not unlocks(explained(unrelated, q))
+
+
+def test_the_logits_are_tried_without_but_never_the_loss():
+    def step(x, labels):
+        logits = x.sin()
+        return F.cross_entropy(logits, labels), logits
+
+    args = torch.randn(8, 16, requires_grad=True), torch.arange(8)
+    assumed = Assumptions(call_of(prepare(step, args), True), Options())
+    (trial,) = _without_outputs(assumed)
+    assert "f32[8, 16]" in trial.change
 
 
 def test_a_graph_break_is_priced_by_joining_the_graphs(capsys):
@@ -165,10 +191,40 @@ def test_the_variable_prints_the_verdict_of_a_job_once(monkeypatch, capsys, one_
 
 
 @pytest.mark.filterwarnings("error::eqsat_fx.OptimizationWarning")
-def test_advice_that_fails_costs_only_itself():
-    report = explained(lambda x: sines(x)[x[:, 0] > 0].sum(), torch.randn(64, 64))
+def test_advice_that_fails_costs_only_itself(monkeypatch):
+    monkeypatch.setattr("eqsat_fx.advice.unlocks.predict", lambda assumed: 1 / 0)
+    report = explained(sines, torch.randn(64, 64))
     assert report.rewrites and report.verdict.unlocks is None
-    assert report.verdict.failure and report.verdict.failure in str(report)
+    assert "ZeroDivisionError" in report.verdict.failure and report.verdict.failure in str(report)
+
+
+def picked(x):
+    return sines(x)[x[:, 0] > 0].sum()
+
+
+def counted(x):
+    count = (x[:, 0] > 0).sum().item()
+    torch._check(count >= 0)
+    return sines(x).sum() + x.new_ones(count).sum()
+
+
+@pytest.mark.parametrize("function, training", [(picked, True), (counted, False)])
+def test_sizes_may_depend_on_data(function, training, capsys):
+    x = torch.randn(64, 64, requires_grad=training)
+    verdict = explained(function, x).verdict
+    assert not verdict.failure and verdict.unlocks == [] and verdict.speedup > 2
+    compiled = torch.compile(function, backend=announcing, fullgraph=True)
+    torch.testing.assert_close(compiled(x), function(x))
+    assert f"{verdict.stage} graph: predicted {verdict.speedup:.2f}x" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_function_has_the_verdict_of_the_model_that_it_calls(training):
+    model, x = Adapted().train(training), torch.randn(4, 512)
+    own, called = explained(model, x), explained(lambda x: model(x), x)
+    assert called.verdict.stage == ("joint" if training else "inference")
+    assert called.verdict.after == pytest.approx(own.verdict.after)
+    assert unlocks(called).keys() == unlocks(own).keys()
 
 
 def test_the_callers_autocast_counts():

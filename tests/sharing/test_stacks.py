@@ -5,12 +5,12 @@ import torch
 
 from tests.checking import NewReports
 from tests.oracle import differences, observe
-from tests.rebuilt import Rebuilt
+from tests.rebuilt import FUSED, Rebuilt
 from tests.sharing.stacks import STACKS, copies, padding, pooled, tokens, weights, whole
 
 USES = [(x, grad) for x, (*_, trains) in STACKS.items() for grad in (False, True)[: 1 + trains]]
 QUICK = [(x, grad) for x, grad in USES if grad == STACKS[x][2] or x in ("padded", "last_token")]
-KERNELS = "attention trained_attention sequence_attention nonzero amax tril bmm".split()
+KERNELS = FUSED, "sequence_attention", "nonzero", "amax", "tril", "bmm"
 
 
 @pytest.mark.parametrize(("name", "grad"), QUICK)
