@@ -1,4 +1,4 @@
-"""What the backend's two stages take at two depths, each in a new process, with no Inductor compile.
+"""What the backend's stages take at two depths, each in a new process, with no Inductor compile.
 
 python -m bench.depth [CASE ...] [--layers 12 120]
 """

@@ -14,6 +14,7 @@ from eqsat_fx.backend.compilation import Compilation
 from eqsat_fx.backend.handover import decompositions
 from eqsat_fx.backend.layers import Retreat
 from eqsat_fx.options import Options
+from eqsat_fx.sharing.aliases import expose_aliases
 from eqsat_fx.sharing.calls import calls_in
 
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"
@@ -63,6 +64,7 @@ class Rebuilt:
 
         def joint(graph):
             if "joint" in self.stages:
+                expose_aliases(graph.graph)
                 compilation.joint_stage(graph.graph)
             return graph
 

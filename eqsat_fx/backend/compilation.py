@@ -103,10 +103,19 @@ class Compilation:
         has_values = self.is_dynamos or self._is_exported
         if has_values and graph.owning_module is self.module and self.layers.flat is None:
             with internals.autocast_as(self.autocast):
+                self._open_writers(graph)
                 if is_wanted:
                     self._through_checkpoints()
                 if not self.training:
                     self._outline(checkpoints.opened(self.module.graph))
+
+    def _open_writers(self, graph: fx.Graph) -> None:
+        from eqsat_fx.sharing.calls import calls_in
+
+        if calls_in(graph):
+            from eqsat_fx.sharing.outlining import open_unseen_writers
+
+            open_unseen_writers(graph)
 
     def _outline(self, graph: fx.Graph) -> bool:
         try:
@@ -168,7 +177,8 @@ class Compilation:
             return  # one warning for one compile
         try:
             # The pipeline is slow to import, and idle on a cache hit.
-            from eqsat_fx import internals, pipeline  # noqa: F401
+            import eqsat_fx.pipeline  # noqa: F401
+            from eqsat_fx import internals
             from eqsat_fx.fx.emit import EMITTED
             from eqsat_fx.fx.values import is_outermost, main_device
             from eqsat_fx.inputs.job import Job, decomposed

@@ -1,5 +1,6 @@
 """Whether one compile shares its repeated layers, and the way back to the flat graph."""
 
+import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from torch import fx
 from eqsat_fx.options import Options
 from eqsat_fx.report import Report
 from eqsat_fx.report.records import Shared
+from eqsat_fx.warning import MOVED
 
 if TYPE_CHECKING:
     from eqsat_fx.inputs.job import Job
@@ -21,6 +23,7 @@ class Retreat(Exception):
 class Layers:
     def __init__(self, module: fx.GraphModule, options: Options, *, training: bool) -> None:
         self.module, self.wanted, self.training = module, options.share_layers, training
+        self.is_strict = options.strict
         self.flat: fx.Graph | None = None
         """The graph as written, while the module's own holds calls."""
         self.settings = ExitStack()
@@ -35,13 +38,22 @@ class Layers:
 
         if self.wanted is False or self._reason:
             return False
-        found = outlined(self.module, graph, training=self.training, is_wanted=bool(self.wanted))
+        try:
+            found = outlined(
+                self.module, graph, training=self.training, is_wanted=bool(self.wanted)
+            )
+        except Exception as error:
+            if self.is_strict or isinstance(error, MOVED):
+                raise
+            found = f"{type(error).__name__}: {error}"
         if isinstance(found, fx.Graph):
             self.flat, self.module.graph = self.module.graph, found
             if obstacle := inductor.obstacle_to_regions():
                 self.give_up(obstacle)
             elif self.training:  # so that a failure is met while there is a way back
                 self.settings.enter_context(inductor.lowering_backward_at_once())
+                self.settings.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "invoke_subgraph traced multiple backward")
         else:
             self._reason = found
         return self.flat is not None

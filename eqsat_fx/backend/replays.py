@@ -15,8 +15,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx
 
-from eqsat_fx.fx.values import attribute
-
 
 @dataclass
 class Draws:
@@ -34,6 +32,8 @@ def draws_of(code: CodeType | None) -> Draws:
 
 def bodies(graph: fx.Graph) -> list[fx.Graph]:
     """Those of its higher-order operators, such as checkpoints."""
+    from eqsat_fx.fx.values import attribute  # late, as in `backend`
+
     named = map(attribute, graph.find_nodes(op="get_attr"))
     return list({x.graph: None for x in named if isinstance(x, fx.GraphModule)})
 

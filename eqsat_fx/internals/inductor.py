@@ -8,6 +8,7 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
@@ -137,6 +138,28 @@ def donating_to_outermost() -> Iterator[None]:
         yield
     finally:
         known.bw_donated_idxs = donated
+
+
+@contextmanager
+def offsetting_once() -> Iterator[None]:
+    """A region, a branch or a loop returns a slice as a tensor that starts where the slice does.
+
+    Inductor would add the slice's offset to that again.
+    """
+    from torch._inductor import ir
+
+    stock, callers = ir.MultiOutput.__init__, (ir.InvokeSubgraph, ir.Conditional, ir.WhileLoop)
+
+    def init(result: Any, layout: Any, input: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(input, callers):
+            layout.offset = sympy.S.Zero
+        stock(result, layout, input, *args, **kwargs)
+
+    ir.MultiOutput.__init__ = init  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        ir.MultiOutput.__init__ = stock  # type: ignore[method-assign]
 
 
 def lowering_backward_at_once() -> AbstractContextManager[Any]:

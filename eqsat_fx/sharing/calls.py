@@ -14,7 +14,7 @@ from eqsat_fx.fx.emit import EMITTED, ZONE
 from eqsat_fx.fx.values import attribute, evaluate, is_outermost, value_key, value_of
 from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.tensors import SYMBOLIC
-from eqsat_fx.sharing.sizes import is_scalar, symbols_of
+from eqsat_fx.sharing.sizes import is_arithmetic, symbols_of
 
 _MARK, _AS_TRACED = "eqsat_shared", "eqsat_as_traced"
 _LAYER = "eqsat_layer_"
@@ -68,7 +68,11 @@ def described(value: object) -> Hashable:
         is_dense = value.layout == torch.strided and not value.is_nested
         sizes = tuple(map(normal, (*value.shape, *value.stride()))) if is_dense else id(value)
         is_trained = value.requires_grad and torch.is_grad_enabled()
-        return type(value), sizes, value.dtype, value.device, is_trained
+        # A GPU's kernels are made for operands that are aligned as the first call's are.
+        skew = (
+            is_dense and not value.is_cpu and normal(value.storage_offset()) * value.itemsize % 16
+        )
+        return type(value), sizes, value.dtype, value.device, is_trained, skew
     if isinstance(value, list | tuple):
         return tuple(map(described, value))
     return value.node.expr if isinstance(value, SYMBOLIC) else type(value).__name__
@@ -93,9 +97,8 @@ class Part:
         def add(node: fx.Node) -> None:
             for x in node.all_input_nodes:
                 if x not in nodes and x not in operands:
-                    is_arithmetic = is_scalar(x) and x.op != "placeholder" and x not in given
-                    is_pure = is_arithmetic and "unbacked_bindings" not in x.meta
-                    add(x) if is_pure or is_repeated(x) else operands.setdefault(x)
+                    is_inside = (is_arithmetic(x) and x not in given) or is_repeated(x)
+                    add(x) if is_inside else operands.setdefault(x)
             nodes[node] = None
 
         for node in members:

@@ -137,8 +137,13 @@ class _Expander:
                     if name:
                         self.inputs[name].replace_all_uses_with(results[i])
                         self.inputs[name] = results[i]
+            # The rules may have taken a value and its copy for one, and the caller may get both.
+            taken = {results[i] for x, i in zip(call.escaping, layer.escaping, strict=True) if x}
             for form, node in cuts[-1].items():
-                node.replace_all_uses_with(self._like(state[form], value_of(node)))
+                x = state[form]
+                last = recorded(x, torch.clone, self.symbols) if x in taken else x
+                node.replace_all_uses_with(self._like(last, value_of(node)))
+                taken.add(x)
         blanked = {i for x in gap.samples for i in x.outputs}
         outputs = (None if i in blanked else x for i, x in enumerate(self.outputs))
         graph.output_node().args = (tuple(outputs),)
@@ -199,8 +204,10 @@ class _Expander:
         part = Part(sorted(members - self.folded), results, self.symbols, _is_free)
         foreign = {self.inputs[x] for x in self.abridged.added if x not in sample.inputs}
         made, given = (storages([value_of(x) for x in each]) for each in (results, part.operands))
-        if not foreign.isdisjoint(part.operands) or len(set(made) - set(given)) < len(made):
-            raise Unshared("a rewrite joins a layer with what follows it")
+        if not foreign.isdisjoint(part.operands):
+            raise Unshared("a rewrite joins layers of two kinds")
+        if len(set(made) - set(given)) < len(made):
+            raise Unshared("a rewritten layer gives results that are not tensors of their own")
         body, modes = part.body(), modes_before(graph)
         _restore_modes(body, [modes[x] if x in members else gap.mode for x in part.nodes], gap.mode)
         assert graph.owning_module is not None
@@ -214,7 +221,7 @@ class _Expander:
         modes = modes_before(self.graph)
         nodes = [x for x in self.graph.nodes if after < x <= before and x.op != "placeholder"]
         if not (nodes := [x for x in nodes if modes[x] == gap.mode]):
-            raise Unshared("a rewrite joins a layer with what follows it")
+            raise Unshared("a rewrite leaves no place for the calls")
         return next((x for x in nodes if x > usual), nodes[-1])
 
     def finish(self) -> None:
@@ -223,7 +230,7 @@ class _Expander:
         added = [x for x in graph.find_nodes(op="placeholder") if x.name in set(abridged.added)]
         for node in sorted(reached(added, lambda x: x.users), reverse=True):
             if node.op == "output" or node.target is internals.INVOKE:
-                raise Unshared("a rewrite joins a layer with what follows it")
+                raise Unshared("a rewrite moves a layer's own work out of it")
             graph.erase_node(node)
         for node in reversed(graph.nodes):
             if not node.users and (_is_free(node) or node.op == "get_attr"):

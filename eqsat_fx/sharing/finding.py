@@ -23,7 +23,7 @@ from eqsat_fx.rewrites.terms.sizes import Size
 from eqsat_fx.rewrites.terms.tensors import is_plain, storages, tensors_in
 from eqsat_fx.sharing.calls import Part, described
 from eqsat_fx.sharing.periods import Stretch, stretches
-from eqsat_fx.sharing.sizes import is_scalar
+from eqsat_fx.sharing.sizes import is_arithmetic, is_scalar
 from eqsat_fx.walk import reached
 
 LEAST_COPIES = 3
@@ -40,11 +40,7 @@ class Copy(NamedTuple):
 
 
 def steps_of(graph: fx.Graph) -> list[fx.Node]:
-    return [x for x in graph.nodes if x.op.startswith("call") and not _is_arithmetic(x)]
-
-
-def _is_arithmetic(node: fx.Node) -> bool:
-    return is_scalar(node) and "unbacked_bindings" not in node.meta
+    return [x for x in graph.nodes if x.op.startswith("call") and not is_arithmetic(x)]
 
 
 def repeats(steps: Sequence[fx.Node]) -> list[Stretch]:
@@ -212,7 +208,9 @@ class Finder:
         is_input = (
             operand.op == "placeholder" and self._holders[storages(value_of(operand))[0]] == 1
         )
-        return is_input and not self.training and own.issuperset([*writers, *operand.users])
+        # torch tells a region's writes by the version, which batch norm does not advance.
+        is_seen = not self.training and internals.was_written(value_of(operand))
+        return is_input and is_seen and own.issuperset([*writers, *operand.users])
 
     def _is_known(self, node: fx.Node) -> bool:
         """True if tracing it again, inside a body, leaves out nothing that it does."""

@@ -1,14 +1,18 @@
 """Turns the copies of each layer into calls of one body, before AOTAutograd traces them."""
 
 from collections.abc import Hashable, Sequence
+from functools import cache
 
+import torch
 from torch import fx
 
 from eqsat_fx import internals
+from eqsat_fx.fx.effects import writes
 from eqsat_fx.fx.emit import INHERITED
 from eqsat_fx.fx.regions import UnknownModeError, modes_before
 from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import value_of
+from eqsat_fx.rewrites.terms.tensors import storages, tensors_in
 from eqsat_fx.sharing.calls import Call, Mark, Unshared, add_call, attached, calls_in, inline, mark
 from eqsat_fx.sharing.faking import faking
 from eqsat_fx.sharing.finding import Copy, Finder, repeats, steps_of
@@ -34,6 +38,8 @@ def outlined(
     graph.owning_module = module
     with faking(graph, gradients=training, is_lowered=False) as mode:
         try:
+            if any(map(_is_special, regions)):
+                raise Unshared("a region has options or regions of its own")
             with mode:
                 _open(calls_in(graph))
             floats, symbols = fix_floats(graph), loosened(graph)
@@ -56,16 +62,37 @@ def outlined(
     return graph
 
 
+def open_unseen_writers(graph: fx.Graph) -> None:
+    """torch drops a region's write that leaves the version as it was, as batch norm's does."""
+    if not (regions := calls_in(graph)):
+        return
+    with faking(graph, gradients=torch.is_grad_enabled(), is_lowered=False) as mode:
+        trace = Tracer(mode)
+
+        @cache
+        def is_writer(body: fx.GraphModule) -> bool:
+            given = set(storages([value_of(x) for x in body.graph.find_nodes(op="placeholder")]))
+            written = (value_of(y) for x in steps_of(body.graph) for y in writes(x, trace(x)))
+            unseen = [x for x in tensors_in(list(written)) if not internals.was_written(x)]
+            return not given.isdisjoint(storages(unseen))
+
+        writers = [x for x in regions if is_writer(x.body)]
+        with mode:
+            _open(writers)
+
+
 def _size(region: Call) -> int:
     return len(steps_of(region.body.graph))
+
+
+def _is_special(region: Call) -> bool:
+    has_options = "nested_region_config" in region.node.meta.get("custom", {})
+    return has_options or bool(region.body.graph.find_nodes(op="get_attr"))
 
 
 def _open(regions: Sequence[Call]) -> None:
     modes = modes_before(regions[0].node.graph) if regions else {}
     for region in regions:
-        has_options = "nested_region_config" in region.node.meta.get("custom", {})
-        if has_options or region.body.graph.find_nodes(op="get_attr"):
-            raise Unshared("a region has options or regions of its own")
         with modes[region.node].entered():
             inline(region)
 

@@ -21,6 +21,12 @@ def is_scalar(node: fx.Node) -> bool:
     return isinstance(value_of(node), SYMBOLIC)
 
 
+def is_arithmetic(node: fx.Node) -> bool:
+    """True for a call that gives a size, unless it finds that in data."""
+    is_call = node.op.startswith("call")
+    return is_call and is_scalar(node) and "unbacked_bindings" not in node.meta
+
+
 def loosened(graph: fx.Graph, hidden: Collection[fx.Node] = ()) -> dict[Size, fx.Node]:
     """Computes each size from the symbols in it, and gives a node for each symbol.
 
@@ -52,8 +58,7 @@ def loosened(graph: fx.Graph, hidden: Collection[fx.Node] = ()) -> dict[Size, fx
 
 def drop_unread(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
-        is_pure = is_scalar(node) and "unbacked_bindings" not in node.meta
-        if is_pure and node.op.startswith("call") and not node.users:
+        if is_arithmetic(node) and not node.users:
             graph.erase_node(node)
 
 

@@ -222,6 +222,84 @@ def moving_window():
 
 
 @stack(DEPTH)
+def result_at_an_offset():
+    def fn(x, *ws):
+        parts = []
+        for w in ws:
+            x = mlp(x, w)
+            parts.append((x @ w).tanh()[:, 3:])
+        return x, torch.stack(parts).flip(2).exp()
+
+    return fn, [tokens(), *weights()]
+
+
+@stack(DEPTH)
+def gradient_at_an_offset():
+    """The backward of a concatenation gives slices."""
+
+    def fn(x, *ws):
+        given = x.cos()
+        for w in ws[:DEPTH]:
+            joined = torch.cat([x.sin(), x, given], -1)
+            x = (joined.tanh() @ w.repeat(3, 1)).sin()
+        return x
+
+    return fn, [tokens(), *weights()]
+
+
+@stack(DEPTH)
+def snapshots():
+    def fn(x, *ws):
+        kept = []
+        for w in ws:
+            x = mlp(x, w)
+            kept.append(x.clone())
+        return x, *kept
+
+    return fn, [tokens(), *weights()]
+
+
+@stack(DEPTH - 1)
+def twin_states():
+    def fn(x, y, *ws):
+        for w in ws:
+            x = mlp(x * y.sigmoid(), w)
+            y = x.clone()
+        return x, y
+
+    return fn, [tokens(), tokens(), *weights()]
+
+
+def running_statistics(norm):
+    def fn(x, *state):
+        for w, mean, variance in zip(*(state[i::3] for i in range(3)), strict=True):
+            x = mlp(norm(x, mean, variance), w)
+        return x
+
+    state = [x for w in weights() for x in (w, torch.zeros(24), torch.zeros(24).add_(1))]
+    return fn, [tokens(), *state]
+
+
+@stack()
+def batch_norm():
+    """It writes to its statistics, and its schema does not say so."""
+    return running_statistics(lambda *given: F.batch_norm(*given, training=True))
+
+
+@stack(DEPTH - 1, trains=False)
+def instance_norm():
+    return running_statistics(F.instance_norm)
+
+
+@stack()
+def batch_norm_in_a_marked_region():
+    def norm(*given):
+        return F.batch_norm(*given, training=True).sin()
+
+    return running_statistics(torch.compiler.nested_compile_region(norm))
+
+
+@stack(DEPTH)
 def transposed_state():
     def fn(x, *ws):
         return through(lambda x, w: (x.mT @ w).tanh().mT + x.sin(), x.mT, ws).mT.contiguous()
@@ -285,6 +363,20 @@ def marked_regions():
 def one_marked_region_twice():
     region = torch.compiler.nested_compile_region(lambda x, w: ((x @ w).sin() * x + 1).tanh())
     return lambda x, a, b: region(region(x * 2, a) + 1, b).exp() @ a, [tokens(), *weights(2)]
+
+
+@stack()
+def marked_region_at_an_offset():
+    region = torch.compiler.nested_compile_region(lambda x, w: (x @ w).sin()[1:])
+    return lambda x, w: region(x, w).exp(), [tokens(3), *weights(1)]
+
+
+@stack()
+def branch_at_an_offset():
+    def fn(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin()[1:], lambda x: x.cos()[1:], (x,)).exp()
+
+    return fn, [tokens(3)]
 
 
 @stack()

@@ -97,6 +97,14 @@ def test_where_torch_cannot_compile_a_call_the_flat_graph_runs(monkeypatch, grad
     assert all("no regions here" in x.unshared and not x.shared for x in reports)
 
 
+def test_a_fault_in_finding_layers_costs_only_the_sharing(monkeypatch):
+    monkeypatch.setattr("eqsat_fx.sharing.finding.Finder.runs", lambda _: 1 / 0)
+    report = report_on(depth=3, share_layers=True, strict=False)
+    assert "ZeroDivisionError" in report.unshared and not report.failed
+    with pytest.raises(Exception, match="division by zero"):
+        report_on(depth=3, share_layers=True)
+
+
 def test_a_weight_that_only_feeds_a_detached_result_gets_no_gradient():
     def fn(x, *ws):
         seen = 0

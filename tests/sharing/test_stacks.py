@@ -9,7 +9,8 @@ from tests.rebuilt import FUSED, Rebuilt
 from tests.sharing.stacks import STACKS, copies, padding, pooled, tokens, weights, whole
 
 USES = [(x, grad) for x, (*_, trains) in STACKS.items() for grad in (False, True)[: 1 + trains]]
-QUICK = [(x, grad) for x, grad in USES if grad == STACKS[x][2] or x in ("padded", "last_token")]
+ALSO_INFERENCE = "padded", "last_token", "twin_states", "batch_norm"
+QUICK = [(x, grad) for x, grad in USES if grad == STACKS[x][2] or x in ALSO_INFERENCE]
 KERNELS = FUSED, "sequence_attention", "nonzero", "amax", "tril", "bmm"
 
 
@@ -29,9 +30,17 @@ def through_inductor(name, grad, dynamic):
 
 
 @pytest.mark.parametrize(
-    ("name", "grad"), [("saved_result", True), ("one_marked_region_twice", True), ("caches", False)]
+    ("name", "grad"),
+    [
+        ("saved_result", True),
+        ("one_marked_region_twice", True),
+        ("caches", False),
+        ("gradient_at_an_offset", True),
+        ("branch_at_an_offset", False),
+        ("snapshots", False),
+    ],
 )
-def test_inductor_keeps_what_a_call_saves_or_writes(name, grad):
+def test_inductor_keeps_what_a_call_saves_writes_or_returns(name, grad):
     through_inductor(name, grad, dynamic=False)
 
 
