@@ -189,13 +189,8 @@ class Handover:
         keywords = {**given, "config_patches": patches, "decompositions": table}
         # The backward is lowered later, outside of `_compile`.
         lower = given.get("inner_compile") or inductor.lowering_compiler()
-        for around in (
-            inductor.donating_to_outermost,
-            inductor.offsetting_once,
-            _collecting_seldom,
-        ):
-            lower = around()(lower)
-        keywords["inner_compile"] = lower
+        lower = inductor.donating_to_outermost()(inductor.offsetting_once(lower))
+        keywords["inner_compile"] = _collecting_seldom()(lower)
         inspect.signature(compile_fx).bind(None, None, **keywords)
         return partial(self._compile, partial(compile_fx, **keywords))
 

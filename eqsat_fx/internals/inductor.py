@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -140,26 +141,26 @@ def donating_to_outermost() -> Iterator[None]:
         known.bw_donated_idxs = donated
 
 
-@contextmanager
-def offsetting_once() -> Iterator[None]:
+def offsetting_once(lower: Callable[..., Any]) -> Callable[..., Any]:
     """A region, a branch or a loop returns a slice as a tensor that starts where the slice does.
 
     Inductor would add the slice's offset to that again.
     """
-    from torch._inductor import ir
+    from torch._inductor.ir import FallbackKernel, MultiOutput
 
-    stock, callers = ir.MultiOutput.__init__, (ir.InvokeSubgraph, ir.Conditional, ir.WhileLoop)
+    stock = MultiOutput.__init__
 
     def init(result: Any, layout: Any, input: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(input, callers):
+        if getattr(layout, "offset", 0) != 0 and not isinstance(input, FallbackKernel):
             layout.offset = sympy.S.Zero
         stock(result, layout, input, *args, **kwargs)
 
-    ir.MultiOutput.__init__ = init  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        ir.MultiOutput.__init__ = stock  # type: ignore[method-assign]
+    @wraps(lower)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(MultiOutput, "__init__", init):
+            return lower(*args, **kwargs)
+
+    return run
 
 
 def lowering_backward_at_once() -> AbstractContextManager[Any]:

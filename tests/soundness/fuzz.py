@@ -27,7 +27,7 @@ from eqsat_fx.rewrites.operators import native_matmul
 from eqsat_fx.rewrites.target import calibration
 from tests.oracle import observe
 from tests.rebuilt import Rebuilt
-from tests.soundness import masked, motifs
+from tests.soundness import masked, motifs, stacked
 from tests.soundness.accuracy import NotingOverflow, inaccuracies
 from tests.soundness.costs import random_costs
 from tests.soundness.programs import N, Program
@@ -67,6 +67,7 @@ class Case:
         if hostile and program.dtype == torch.float32 and rng.random() < 0.35:
             program = replace(program, autocast=rng.choice([torch.bfloat16, torch.float16]))
             route = "make_fx" if route == "symbolic_trace" else route
+        options |= {"share_layers": True} if draw is stacked.draw else {}
         return Case(program, route, grad, cost_seed, options, hostile, draw is masked.draw)
 
     @property
@@ -295,6 +296,7 @@ def main():
     parser.add_argument("--inductor", type=float, default=0, help="share compiled by Inductor too")
     parser.add_argument("--hostile", type=float, default=0.75, help="share with hostile values")
     parser.add_argument("--masked", type=float, default=0.05, help="share of padded layers")
+    parser.add_argument("--stacked", action="store_true", help="repeat each, and share the copies")
     parser.add_argument("--shrink", type=int, default=60, help="attempts to shrink a failure")
     parser.add_argument("--verbose", action="store_true", help="list torch's own faults too")
     given = parser.parse_args()
@@ -304,12 +306,14 @@ def main():
     verdicts, rules, deadline = Counter(), Counter(), time.monotonic() + given.seconds
     for seed in range(given.seed, given.seed + given.count):
         rng = random.Random(seed)
-        routes = COMPILED_ROUTES if rng.random() < given.compiled else FAST_ROUTES
+        routes = COMPILED_ROUTES if rng.random() < given.compiled or given.stacked else FAST_ROUTES
         routes = INDUCTOR_ROUTES if rng.random() < given.inductor else routes
         draw = masked.draw if random.Random(str(seed)).random() < given.masked else motifs.draw
+        draw = stacked.draw if given.stacked else draw
         case = Case.drawn(rng, routes, hostile=rng.random() < given.hostile, draw=draw)
         verdict, faults, reports = judge(case)
         verdicts[verdict] += 1
+        verdicts += Counter(shared=any(x.shared for x in reports))
         if verdict == "inherited" and given.verbose:
             print(f"seed {seed}, {case.route}, inherited: {faults}", flush=True)
         rules.update({rule for x in reports for rewrite in x.rewrites for rule in rewrite.rules})
