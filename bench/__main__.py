@@ -25,7 +25,7 @@ from bench.timing import matmul_flops_per_second
 QUICK_CASES = ["grouped_query_decode", "edge_messages", "linear_attention", "bert", "llama_sdpa"]
 QUICK_PEERS = ["eager", "eqsat", "reference", "onnxruntime"]
 MODES = ["inference", "training"]
-MEASURES = ["time", "cold", "warm", "memory"]
+MEASURES = ["time", "cold", "warm", "first", "memory"]
 
 
 def parse(argv):
@@ -49,7 +49,7 @@ def parse(argv):
     add("--rounds", type=int, default=9, help="interleaved rounds (default: 9)")
     add("--compiles", type=int, default=1, help="repeats of each compile time (default: 1)")
     add("--measure", nargs="+", default=["time"], choices=MEASURES,
-        help="all but time take a process for each peer; warm includes cold")  # fmt: skip
+        help="all but time take a process for each peer; warm and first include cold")  # fmt: skip
     add("--output", type=Path, default=Path("results/bench.json"), help="default: %(default)s")
     add("--report", action="store_true", help="measure nothing; redo the table and the chart")
     args = parser.parse_args(argv)
@@ -83,9 +83,10 @@ def measure(args, case, mode, threads, flops_per_second):
     if "time" in args.measure:
         timed = {"inductor": PEERS["inductor"]} | peers
         parts["time"] = measure_time(program, timed, training, args.rounds, flops_per_second)
-    if {"cold", "warm"} & set(args.measure):
-        warm = "warm" in args.measure
-        parts["compile"] = measure_compile(case, peers, training, threads, warm, args.compiles)
+    if {"cold", "warm", "first"} & set(args.measure):
+        parts["compile"] = measure_compile(
+            case, peers, training, threads, args.measure, args.compiles
+        )
     if "memory" in args.measure:
         parts["memory"] = measure_memory(case, peers, training, threads)
     key = {"group": GROUP_OF[case], "mode": mode, "threads": threads, "case": case}

@@ -71,13 +71,19 @@ def step_megabytes(peer, case, training, threads, sizes):
     return {"megabytes": used["megabytes"], **step.compare(results)}
 
 
-def compile_seconds(peer, case, training, threads, warm):
-    """The first step's extra time with an empty Inductor cache, then with what that run cached."""
-    with tempfile.TemporaryDirectory() as cache:
-        env = {"TORCHINDUCTOR_CACHE_DIR": cache}
+def compile_seconds(peer, case, training, threads, measures):
+    """The first step's extra time with an empty Inductor cache, then with what that run cached.
+
+    For "first", what we keep for a machine is gone as well: its rates, and our built kernels.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        envs = dict.fromkeys(["cold", "warm"], {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cold"})
+        if peer.backend == "eqsat":
+            envs["first"] = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/first", "EQSAT_FX_CACHE": folder}
         return {
             state: in_fresh_process(first_step_seconds, peer, case, training, threads, env=env)
-            for state in (("cold", "warm") if warm else ("cold",))
+            for state, env in envs.items()
+            if state in ("cold", *measures)
         }
 
 

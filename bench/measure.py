@@ -53,14 +53,14 @@ def measure_time(program, peers, training, rounds, flops_per_second):
     return results
 
 
-def measure_compile(case, peers, training, threads, warm, repeats):
+def measure_compile(case, peers, training, threads, measures, repeats):
     """The median seconds of each peer, and every run. The peers take turns to go first."""
     runs = {name: [] for name, peer in peers.items() if peer.backend != "eager"}
     failed = {}
     for turn in range(repeats):
         for name in [name for name in runs if name not in failed][:: (-1) ** turn]:
             with recording_failure(failed, name):
-                seconds = isolated.compile_seconds(peers[name], case, training, threads, warm)
+                seconds = isolated.compile_seconds(peers[name], case, training, threads, measures)
                 runs[name].append(seconds)
 
     def medians(own):

@@ -91,10 +91,11 @@ def cells(row, inductor):
     for title, part, field in (
         ("cold s", "compile", "cold"),
         ("warm s", "compile", "warm"),
+        ("first s", "compile", "first"),
         ("peak MB", "memory", "megabytes"),
     ):
         if (value := row.get(part, {}).get(field)) is not None:
-            base = inductor.get(part, {}).get(field)
+            base = inductor.get(part, {}).get("cold" if field == "first" else field)
             share = f" ({value / base:.2f}x)" if base and row["peer"] != "inductor" else ""
             shown[title] = f"{value:.1f}{share}"
     if problem(row):

@@ -121,15 +121,13 @@ def _compiler(
     is_watched = not (compilation.training or is_package) and may_drop(module.graph)
 
     def compiler(example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        try:
-            compiled = compile_graph(module, example_inputs)
-        except Exception as error:
-            if not compilation.retreats(error):
-                raise
-            compiled = compile_graph(module, example_inputs)
-        finally:
-            compilation.layers.settings.close()
-            head_start.wait()
+        with head_start.around_compile(), compilation.layers.settings:
+            try:
+                compiled = compile_graph(module, example_inputs)
+            except Exception as error:
+                if not compilation.retreats(error):
+                    raise
+                compiled = compile_graph(module, example_inputs)
         report = compilation.report
         if not compilation.reached_joint_stage:
             REPORTS.append(report := kept.served())

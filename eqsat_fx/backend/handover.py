@@ -29,6 +29,7 @@ from eqsat_fx.internals.inductor import (
     should_bundle_autograd_cache,
 )
 from eqsat_fx.sharing.aliases import expose_aliases
+from eqsat_fx.sharing.backward import flat_on_failure
 from eqsat_fx.warning import MOVED
 
 Run = Callable[[fx.Graph], Any]
@@ -190,7 +191,7 @@ class Handover:
         # The backward is lowered later, outside of `_compile`.
         lower = given.get("inner_compile") or inductor.lowering_compiler()
         lower = inductor.donating_to_outermost()(inductor.offsetting_once(lower))
-        keywords["inner_compile"] = _collecting_seldom()(lower)
+        keywords["inner_compile"] = _collecting_seldom()(flat_on_failure(lower))
         inspect.signature(compile_fx).bind(None, None, **keywords)
         return partial(self._compile, partial(compile_fx, **keywords))
 

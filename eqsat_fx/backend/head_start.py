@@ -6,8 +6,9 @@ our own kernels take seconds in other processes, during which this one would be 
 
 import contextvars
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from typing import ClassVar
 
 import torch
@@ -20,6 +21,7 @@ from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
 from eqsat_fx.kernels.cpu.native import shelf
 from eqsat_fx.kernels.cpu.native.build import TYPES, begin_building
+from eqsat_fx.warning import MOVED
 
 LEAST_NODES = 100
 """A smaller graph is soon optimized, and may need no C++ kernel at all."""
@@ -35,6 +37,15 @@ class HeadStart:
         self._compilation = compilation
         self._threads: ThreadPoolExecutor | None = None
 
+    @contextmanager
+    def around_compile(self) -> Iterator[None]:
+        """A graph from the cache needs the probe too, whose trials that cache may never have had."""
+        with ExitStack() as stack:
+            with suppress(*MOVED):
+                stack.enter_context(inductor.judging_trials(_passes))
+            stack.callback(self.wait)
+            yield
+
     def begin(self, graph: fx.Graph) -> None:
         compilation = self._compilation
         size = sum(len(x.nodes) for x in (graph, *bodies(graph)))
@@ -49,9 +60,7 @@ class HeadStart:
                 begin_building("attention", dtype, self._threads)
         if compilation.target.rates.native and compilation.target.has("native", torch.float32):
             begin_building("product", torch.float32, self._threads)
-        self._threads.submit(
-            contextvars.copy_context().run, inductor.probe_instruction_sets, _passes
-        )
+        self._threads.submit(contextvars.copy_context().run, inductor.probe_instruction_sets)
         if compilation.keeps_buffers and makes_large_buffers(graph):
             begin_building("buffers", torch.float32, self._threads)
 

@@ -50,8 +50,7 @@ class Layers:
             self.flat, self.module.graph = self.module.graph, found
             if obstacle := inductor.obstacle_to_regions():
                 self.give_up(obstacle)
-            elif self.training:  # so that a failure is met while there is a way back
-                self.settings.enter_context(inductor.lowering_backward_at_once())
+            elif self.training:  # the user has marked no region, and could not heed this
                 self.settings.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "invoke_subgraph traced multiple backward")
         else:

@@ -96,20 +96,24 @@ def post_grad_patterns(*, complete: bool) -> tuple[list[Any], list[Any]]:
     return [post_grad.remove_noop_ops, post_grad.remove_assert_ops], post_grad.pass_patterns
 
 
-def probe_instruction_sets(passes: Callable[[str, Callable[[], bool]], bool]) -> None:
-    """`passes` gets the text of each trial that Inductor would build and load, and that trial."""
-    from torch._inductor.cpu_vec_isa import VecISA, pick_vec_isa
+def probe_instruction_sets() -> None:
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    pick_vec_isa()
+
+
+def judging_trials(
+    passes: Callable[[str, Callable[[], bool]], bool],
+) -> AbstractContextManager[Any]:
+    """`passes` gets the text of each trial that the probe would build and load, and that trial."""
+    from torch._inductor.cpu_vec_isa import VecISA
 
     trial = VecISA.check_build
 
     def check_build(isa: VecISA, code: str) -> bool:
         return passes(f"{isa.build_arch_flags()}\n{code}", lambda: trial(isa, code))
 
-    VecISA.check_build = check_build  # type: ignore[method-assign, assignment]
-    try:
-        pick_vec_isa()
-    finally:
-        VecISA.check_build = trial  # type: ignore[method-assign]
+    return mock.patch.object(VecISA, "check_build", check_build)
 
 
 def recomputing_operands() -> AbstractContextManager[Any]:
@@ -161,10 +165,6 @@ def offsetting_once(lower: Callable[..., Any]) -> Callable[..., Any]:
             return lower(*args, **kwargs)
 
     return run
-
-
-def lowering_backward_at_once() -> AbstractContextManager[Any]:
-    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
 
 
 def obstacle_to_regions() -> str | None:

@@ -17,7 +17,7 @@ from eqsat_fx.internals import inductor
 def test_one_probe_runs_and_if_it_fails_it_leaves_no_trace(monkeypatch, least_nodes, probes):
     threads = []
 
-    def probe(passes):
+    def probe():
         threads.append(threading.current_thread())
         raise ImportError("it has moved")
 

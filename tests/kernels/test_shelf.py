@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor.cpu_vec_isa import VecISA
 
 from eqsat_fx import internals
 from eqsat_fx.backend import head_start
@@ -31,6 +32,14 @@ def test_another_processor_has_another_place(monkeypatch):
     assert shelf.place("source", ".so") != own
     with torch.compiler.config.patch(force_disable_caches=True):
         assert shelf.place("source", ".so") is None
+
+
+def test_any_compile_may_skip_a_trial_and_only_ours_do():
+    """So may one from the cache, where none of our passes run."""
+    stock, seen = VecISA.check_build, []
+    options = {"post_grad_custom_pre_pass": lambda graph: seen.append(VecISA.check_build)}
+    torch.compile(lambda x: x @ x, backend="eqsat", options=options)(torch.randn(4, 4))
+    assert VecISA.check_build is stock and seen and stock not in seen
 
 
 def test_only_a_trial_that_passed_is_remembered():

@@ -12,7 +12,7 @@ from eqsat_fx.sharing.periods import Stretch, stretches
 from tests.checking import NewReports
 from tests.oracle import differences
 from tests.rebuilt import Rebuilt
-from tests.sharing.stacks import copies, mlp, through, tokens, weights, whole
+from tests.sharing.stacks import STACKS, copies, mlp, through, tokens, weights, whole
 
 
 class Layer(nn.Module):
@@ -95,6 +95,20 @@ def test_where_torch_cannot_compile_a_call_the_flat_graph_runs(monkeypatch, grad
         assert differences(make, whole, grad) == []
     assert [x.stage for x in reports] == (["forward", "joint"] if grad else ["inference"])
     assert all("no regions here" in x.unshared and not x.shared for x in reports)
+
+
+def test_where_torch_cannot_compile_the_calls_of_a_backward_that_is_flat(monkeypatch):
+    def refuse(body, *operands):
+        if "_bw_" not in body.name:
+            return create(body, *operands)
+        refused.append(body)
+        raise NotImplementedError("no regions here")
+
+    create, refused, reports = torch._inductor.ir.InvokeSubgraph.create, [], NewReports()
+    monkeypatch.setattr(torch._inductor.ir.InvokeSubgraph, "create", refuse)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        assert differences(STACKS["saved_result"][0], whole, True) == []
+    assert len(refused) == 1 and copies(reports) == [5]
 
 
 def test_a_fault_in_finding_layers_costs_only_the_sharing(monkeypatch):
