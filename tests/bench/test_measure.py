@@ -45,7 +45,7 @@ def test_compiles_take_turns_and_give_their_median(monkeypatch):
         return {"cold": seconds[peer.backend].pop()}
 
     monkeypatch.setattr(isolated, "compile_seconds", compile_seconds)
-    results = measure_compile("", {name: Peer(name) for name in seconds}, True, 1, False, 3)
+    results = measure_compile("", {name: Peer(name) for name in seconds}, True, 1, ["cold"], 3)
     assert order == ["a", "b", "broken", "b", "a", "a", "b"]
     assert (results["a"]["cold"], results["b"]["cold"]) == (2, 5) and "error" in results["broken"]
 
