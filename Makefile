@@ -32,11 +32,12 @@ test-recipes: $(VENV)/.with-recipes
 test-torch:
 	$(MAKE) test TORCH=$(if $(VERSION),torch==$(VERSION),torch) VENV=.venv-torch-$(or $(VERSION),newest)
 
-# 20,000 random programs, 100 through Inductor, and every rule on twenty times the inputs.
+# 20,000 random programs, 100 through Inductor, 100 as stacks of layers, and every rule on twenty times the inputs.
 # For other programs: make fuzz ARGS="--seed 50000"
 fuzz: $(VENV)/.with-dev
 	$(BIN)/python -m tests.soundness.fuzz $(ARGS)
 	$(BIN)/python -m tests.soundness.fuzz --count 100 --inductor 1 $(ARGS)
+	$(BIN)/python -m tests.soundness.fuzz --count 100 --stacked --hostile 0 --inductor 0.3 $(ARGS)
 	EQSAT_ROUNDS=20 $(BIN)/pytest -n 2 tests/soundness/test_rules.py
 
 # With no GPU: builds the kernels for sm_80 and sm_90, then runs them under Triton's interpreter.

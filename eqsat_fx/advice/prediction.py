@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from eqsat_fx import internals
-from eqsat_fx.fx.values import drop_dtype_checks, value_key, value_of
+from eqsat_fx.fx.values import drop_dtype_checks, has_backward, value_key, value_of
 from eqsat_fx.inputs.graph import propagate
 from eqsat_fx.inputs.job import Job, decomposed
 from eqsat_fx.internals import export
@@ -115,9 +115,7 @@ def predict(assumed: Assumptions) -> Prediction:
         if report.verdict and report.verdict.padded is not None:
             job = replace(job, dead=report.verdict.padded)
     module, values, weights = lowered or call.as_written
-    inputs = module.graph.find_nodes(op="placeholder")
-    has_backward = any(x.name.startswith("tangents") for x in inputs)
-    job = replace(job, module=module, stage="joint" if has_backward else "inference")
+    job = replace(job, module=module, stage="joint" if has_backward(module.graph) else "inference")
     frozen = {name: values[name] for name in weights} if assumed.freezing else {}
     with internals.autocast_as({}):
         _, report = run(replace(job, weights=weights, examples=values, frozen=frozen), options)

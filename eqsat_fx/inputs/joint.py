@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from eqsat_fx import internals
-from eqsat_fx.fx.values import drop_dtype_checks
+from eqsat_fx.fx.values import drop_dtype_checks, has_backward
 from eqsat_fx.inputs.exported import Examples
 from eqsat_fx.inputs.job import Job
 from eqsat_fx.internals import export
@@ -21,9 +21,7 @@ class JointInput:
         self.original, self.examples = model, examples
         with ExitStack() as stack:
             traced = self._trace(stack).graph_module
-        if not any(
-            x.name.startswith("tangents") for x in traced.graph.find_nodes(op="placeholder")
-        ):
+        if not has_backward(traced.graph):
             raise ValueError("joint=True needs an output that requires a gradient, and none does")
         drop_dtype_checks(traced.graph)
         self.job = Job(traced, "joint")
