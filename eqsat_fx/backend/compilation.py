@@ -146,7 +146,7 @@ class Compilation:
     def joint_stage(self, graph: fx.Graph) -> None:
         from eqsat_fx.backend.handover import multiplies, owner
         from eqsat_fx.fx.values import has_backward, is_outermost
-        from eqsat_fx.sharing.calls import finish_bodies, mark_of
+        from eqsat_fx.sharing.calls import finish_bodies, mark_of, recompute_flags
 
         self.reached_joint_stage = True
         module, training = owner(graph), has_backward(graph)
@@ -155,6 +155,8 @@ class Compilation:
         if not self.layers.waits(module) and is_free:
             self._optimize(module, "joint" if training else "inference")
             finish_bodies(module.graph)
+        if training and not is_outermost(module.graph):
+            recompute_flags(module.graph)
 
     def retreats(self, error: Exception) -> bool:
         """True if a compile that failed so may succeed with the flat graph, which is put back."""
@@ -166,6 +168,7 @@ class Compilation:
         said = str(cause).strip().partition("\n")[0]
         is_ours = isinstance(cause, Retreat)
         self.layers.give_up(said if is_ours else f"torch cannot compile them as calls ({said})")
+        dynamo.forget_unbound_sizes()
         others = [x for x in REPORTS if all(x is not y for y in self._recorded)]
         REPORTS.clear()
         REPORTS.extend(others)

@@ -28,6 +28,7 @@ from eqsat_fx.internals.inductor import (
     config,
     should_bundle_autograd_cache,
 )
+from eqsat_fx.internals.lowering import mended
 from eqsat_fx.sharing.aliases import expose_aliases
 from eqsat_fx.sharing.backward import flat_on_failure
 from eqsat_fx.warning import MOVED
@@ -190,8 +191,7 @@ class Handover:
         keywords = {**given, "config_patches": patches, "decompositions": table}
         # The backward is lowered later, outside of `_compile`.
         lower = given.get("inner_compile") or inductor.lowering_compiler()
-        lower = inductor.donating_to_outermost()(inductor.offsetting_once(lower))
-        keywords["inner_compile"] = _collecting_seldom()(flat_on_failure(lower))
+        keywords["inner_compile"] = _collecting_seldom()(flat_on_failure(mended(lower)))
         inspect.signature(compile_fx).bind(None, None, **keywords)
         return partial(self._compile, partial(compile_fx, **keywords))
 

@@ -114,3 +114,10 @@ def is_checkpoint(node: fx.Node) -> bool:
 def has_policy(body: fx.GraphModule) -> bool:
     """True for the body of a selective checkpoint."""
     return "_checkpoint_context_fn" in body.meta
+
+
+def forget_unbound_sizes() -> None:
+    """A trace that failed may have made symbols that no node binds, for which the next is blamed."""
+    mode = torch._guards.detect_fake_mode()
+    if mode and mode.shape_env:
+        mode.shape_env.pending_fresh_unbacked_symbols.clear()

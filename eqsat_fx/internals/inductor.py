@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import sympy
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
@@ -119,52 +118,6 @@ def judging_trials(
 def recomputing_operands() -> AbstractContextManager[Any]:
     """Lets the partitioner compute again a value that a library kernel of the backward reads."""
     return torch._functorch.config.patch(ban_recompute_materialized_backward=False)
-
-
-@contextmanager
-def donating_to_outermost() -> Iterator[None]:
-    """A backward may write over some of its inputs, which Inductor knows by their places.
-
-    It would write over the operands at the same places of each region and branch too.
-    """
-    from torch._inductor.graph import SubgraphLowering
-    from torch._inductor.virtualized import V
-
-    class Outermost(list[int]):
-        def __contains__(self, place: object) -> bool:
-            return not isinstance(V.graph, SubgraphLowering) and super().__contains__(place)
-
-    known = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
-    if known is None or not (donated := known.bw_donated_idxs):
-        yield
-        return
-    known.bw_donated_idxs = Outermost(donated)
-    try:
-        yield
-    finally:
-        known.bw_donated_idxs = donated
-
-
-def offsetting_once(lower: Callable[..., Any]) -> Callable[..., Any]:
-    """A region, a branch or a loop returns a slice as a tensor that starts where the slice does.
-
-    Inductor would add the slice's offset to that again.
-    """
-    from torch._inductor.ir import FallbackKernel, MultiOutput
-
-    stock = MultiOutput.__init__
-
-    def init(result: Any, layout: Any, input: Any, *args: Any, **kwargs: Any) -> None:
-        if getattr(layout, "offset", 0) != 0 and not isinstance(input, FallbackKernel):
-            layout.offset = sympy.S.Zero
-        stock(result, layout, input, *args, **kwargs)
-
-    @wraps(lower)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with mock.patch.object(MultiOutput, "__init__", init):
-            return lower(*args, **kwargs)
-
-    return run
 
 
 def obstacle_to_regions() -> str | None:

@@ -14,6 +14,7 @@ from torch import fx
 
 from eqsat_fx.fx.emit import INHERITED
 from eqsat_fx.fx.values import evaluate, value_of
+from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.sharing.calls import Call, calls_in
 from eqsat_fx.sharing.faking import blank, faking
 
@@ -38,6 +39,8 @@ def _expose(calls: Sequence[Call]) -> None:
     roots = {x: _root(x) for x in old if isinstance(x, fx.Node) and _is_tensor(x)}
     counts = Counter(roots[x] for x in old if x in roots)
     moved = {x for x, root in roots.items() if root.op == "placeholder" or counts[root] > 1}
+    # Inductor may close the gaps in a result, and the backward would not know.
+    moved |= {x for x, root in roots.items() if _elements(x) != _elements(root)}
     bases = list(dict.fromkeys(y for x, y in roots.items() if x in moved and y.op != "placeholder"))
     new: list[Any] = [*(None if x in moved else x for x in old), *bases]
     for call in calls:
@@ -63,6 +66,10 @@ def _expose(calls: Sequence[Call]) -> None:
 
 def _is_tensor(node: object) -> bool:
     return isinstance(node, fx.Node) and isinstance(value_of(node), torch.Tensor)
+
+
+def _elements(node: fx.Node) -> Size:
+    return normal(value_of(node).numel())
 
 
 def _root(node: fx.Node) -> fx.Node:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from eqsat_fx import internals
 from eqsat_fx.fx.emit import EMITTED, ZONE
@@ -61,6 +62,13 @@ def finish_bodies(graph: fx.Graph) -> None:
     for call in calls_in(graph):
         if call.is_partitioned or call.name.startswith(_LAYER):
             call.body.meta[EMITTED] = True
+
+
+def recompute_flags(body: fx.Graph) -> None:
+    """For a joint graph. Its backward can be given no condition or float that its forward found."""
+    for node in body.nodes:
+        if is_arithmetic(node) and not isinstance(value_of(node), torch.SymInt):
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def described(value: object) -> Hashable:
@@ -227,6 +235,8 @@ _SWITCH = "eqsat_switch"
 
 
 def _value(node: fx.Node) -> Any:
+    if node.op == "get_attr" and value_of(node) is None:
+        return attribute(node)
     return node.meta[_SWITCH] if _SWITCH in node.meta else value_of(node)
 
 

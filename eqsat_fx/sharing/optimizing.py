@@ -13,6 +13,7 @@ from eqsat_fx.extract.cost import analytic
 from eqsat_fx.fx.describing import operator_name
 from eqsat_fx.fx.effects import has_effect, writes
 from eqsat_fx.fx.regions import modes_before
+from eqsat_fx.fx.symbols import counts_of
 from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.inputs.job import Job
@@ -71,6 +72,8 @@ def optimized(job: Job, options: Options) -> tuple[fx.Graph, Report]:
                 raise
         else:
             break
+    if job.has_gradients and any(counts_of(x.body.graph) for x in layers):
+        raise Unshared("each layer counts the rows that a mask of its own keeps")
     if options.share_layers is None and (share := _cost(layers, report)) > MOST_LOST:
         raise Unshared(f"calling each copy is predicted to cost {share:.0%} of the run time")
     for node in graph.find_nodes(op="get_attr"):

@@ -63,3 +63,16 @@ def test_the_backward_does_not_read_an_input_that_was_overwritten():
     compiled = torch.compile(fn, backend="eqsat", options={"strict": True})
     got, want = (torch.autograd.grad(f(x, torch.zeros(4)).sum(), x) for f in (compiled, fn))
     torch.testing.assert_close(got, want)
+
+
+def test_a_batched_matmul_takes_a_size_that_depends_on_data():
+    def fn(x, keep):
+        rows = x[:, keep.nonzero()[:, 0]]
+        return rows.sin().mT @ rows.cos()
+
+    x, keep = torch.randn(2, 9, 8), torch.arange(9) % 3 > 0
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        found = torch.compile(fn, backend="eqsat", fullgraph=True, options={"strict": True})(
+            x, keep
+        )
+    torch.testing.assert_close(found, fn(x, keep))

@@ -8,6 +8,7 @@ import torch
 import torch._inductor.lowering
 from torch import nn
 
+from eqsat_fx.sharing.calls import calls_in
 from eqsat_fx.sharing.periods import Stretch, stretches
 from tests.checking import NewReports
 from tests.oracle import differences
@@ -109,6 +110,19 @@ def test_where_torch_cannot_compile_the_calls_of_a_backward_that_is_flat(monkeyp
     with torch._inductor.config.patch(fx_graph_cache=False):
         assert differences(STACKS["saved_result"][0], whole, True) == []
     assert len(refused) == 1 and copies(reports) == [5]
+
+
+def test_the_flat_graph_is_not_blamed_for_the_symbols_of_a_failed_trace(monkeypatch):
+    def fail(graph):
+        if calls_in(graph):
+            torch._guards.detect_fake_mode().shape_env.create_unbacked_symint()
+            raise NotImplementedError("no regions here")
+
+    monkeypatch.setattr("eqsat_fx.backend.handover.expose_aliases", fail)
+    reports = NewReports()
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        assert differences(STACKS["saved_result"][0], whole, True) == []
+    assert "no regions here" in list(reports)[-1].unshared
 
 
 def test_a_fault_in_finding_layers_costs_only_the_sharing(monkeypatch):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from bench.architectures import examine_shared
 from tests.checking import NewReports
 from tests.oracle import differences, observe
 from tests.rebuilt import FUSED, Rebuilt
@@ -49,6 +50,14 @@ def test_inductor_keeps_what_a_call_saves_writes_or_returns(name, grad):
 @pytest.mark.parametrize(("name", "grad"), USES)
 def test_a_stack_equals_eager_through_inductor(name, grad, dynamic):
     through_inductor(name, grad, dynamic)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "expected"), [("falcon", [6]), ("gpt_neo", [])])
+def test_layers_that_count_rows_train(name, expected):
+    """One saves a slice of the rows for its backward. In the other, each has a mask of its own."""
+    found = examine_shared(name, "shared training")
+    assert found["equal"] and found["copies"] == expected
 
 
 @pytest.mark.parametrize(
