@@ -39,7 +39,7 @@ class HeadStart:
 
     @contextmanager
     def around_compile(self) -> Iterator[None]:
-        """A graph from the cache needs the probe too, whose trials that cache may never have had."""
+        """A graph from the cache needs the probe too, and that cache may lack its trials."""
         with ExitStack() as stack:
             with suppress(*MOVED):
                 stack.enter_context(inductor.judging_trials(_passes))

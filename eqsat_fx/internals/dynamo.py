@@ -117,7 +117,7 @@ def has_policy(body: fx.GraphModule) -> bool:
 
 
 def forget_unbound_sizes() -> None:
-    """A trace that failed may have made symbols that no node binds, for which the next is blamed."""
+    """A failed trace may leave symbols that no node binds, for which the next is blamed."""
     mode = torch._guards.detect_fake_mode()
     if mode and mode.shape_env:
         mode.shape_env.pending_fresh_unbacked_symbols.clear()

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -208,9 +209,10 @@ def _place(node: fx.Node) -> tuple[str, str]:
     return source_line(node), module_path(node)
 
 
-def _arguments(node: fx.Node) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), found.append)
+def _arguments(node: fx.Node) -> list[Any]:
+    """Numbers too, since a copy has a number for a size that is known."""
+    found: list[Any] = []
+    fx.node.map_aggregate((node.args, node.kwargs), found.append)
     return found
 
 

@@ -19,6 +19,7 @@ from eqsat_fx.rewrites.rules import RULES
 from eqsat_fx.rewrites.terms.indexed import opened
 from eqsat_fx.rewrites.terms.patterns import match, named
 from tests.oracle import observe
+from tests.soundness import stacked
 from tests.soundness.accuracy import inaccuracies
 from tests.soundness.declared import Trial, Variant
 from tests.soundness.fuzz import COMPILED_ROUTES, FAST_ROUTES, Case, judge
@@ -50,6 +51,22 @@ def test_laws_hold_where_they_do_not_pay(rng):
     options = {"extraction": "greedy", "numerics": "fast", "node_limit": 400, "check": False}
     with mock.patch.object(conditions, "_pass_over"):
         assert_equals_eager(replace(case, options=options))
+
+
+@pytest.mark.long
+@settings(max_examples=20, **SEEDED)
+@given(st.randoms(use_true_random=False))
+def test_stacks_of_one_layer(rng):
+    assert_equals_eager(Case.drawn(rng, COMPILED_ROUTES, draw=stacked.draw))
+
+
+@pytest.mark.long
+def test_a_stack_in_which_the_sizes_of_a_split_become_numbers():
+    rng = random.Random(142)
+    rng.random(), rng.random(), rng.random()  # as the fuzzer does, to choose a route
+    case = Case.drawn(rng, COMPILED_ROUTES, draw=stacked.draw)
+    assert case.route == "dynamic" and ".chunk(" in str(case)
+    assert_equals_eager(case)
 
 
 @pytest.mark.long
