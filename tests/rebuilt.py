@@ -12,7 +12,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import eqsat_fx
 from eqsat_fx.backend.compilation import Compilation
 from eqsat_fx.backend.handover import decompositions
-from eqsat_fx.backend.layers import Retreat
 from eqsat_fx.options import Options
 from eqsat_fx.sharing.aliases import expose_aliases
 from eqsat_fx.sharing.calls import calls_in
@@ -84,8 +83,9 @@ class Rebuilt:
         )
         try:
             return compiler(module, inputs)
-        except Retreat as retreat:
-            assert compilation.retreats(retreat)
+        except Exception as error:
+            if not compilation.retreats(error):
+                raise
             return compiler(module, inputs)
         finally:
             compilation.layers.settings.close()

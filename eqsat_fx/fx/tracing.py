@@ -1,6 +1,7 @@
 """Records the ATen operators behind a piece of PyTorch code, on fake tensors."""
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -47,7 +48,8 @@ class Tracer:
 
     def _trace(self, node: fx.Node, examples: list[Any]) -> Trace | None:
         shape_env = self.fake_mode.shape_env
-        with self.fake_mode, torch.no_grad():
+        unguarded = shape_env.suppress_guards() if shape_env else nullcontext()
+        with self.fake_mode, torch.no_grad(), unguarded:
             inputs = [_blank(x) if isinstance(x, torch.Tensor) else x for x in examples]
             standing_for = dict(zip(node.all_input_nodes, inputs, strict=True))
             args, kwargs = fx.map_arg((node.args, node.kwargs), standing_for.__getitem__)

@@ -15,6 +15,7 @@ from eqsat_fx.fx.emit import EMITTED, ZONE
 from eqsat_fx.fx.values import attribute, evaluate, is_outermost, value_key, value_of
 from eqsat_fx.rewrites.terms.sizes import Size, normal
 from eqsat_fx.rewrites.terms.tensors import SYMBOLIC
+from eqsat_fx.rewrites.tracing import kernels_for
 from eqsat_fx.sharing.sizes import is_arithmetic, symbols_of
 
 _MARK, _AS_TRACED = "eqsat_shared", "eqsat_as_traced"
@@ -224,7 +225,8 @@ def inlined(
             raise Unshared("a size in a layer depends on data")
         elif value_of(node) is not None or node.target in internals.SWITCHES:
             args, kwargs = fx.map_arg((new.args, new.kwargs), _value)
-            value = evaluate(new, args, kwargs)
+            with kernels_for([value_of(x) for x in new.all_input_nodes]):
+                value = evaluate(new, args, kwargs)
             new.meta[_SWITCH if node.target in internals.SWITCHES else value_key(node)] = value
     for node in made:
         node.meta.pop(_SWITCH, None)

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from bench.architectures import examine_shared
 from tests.checking import NewReports
 from tests.oracle import differences, observe
 from tests.rebuilt import FUSED, Rebuilt
-from tests.sharing.stacks import STACKS, copies, padding, pooled, tokens, weights, whole
+from tests.sharing.stacks import STACKS, copies, padding, pooled, through, tokens, weights, whole
 
 USES = [(x, grad) for x, (*_, trains) in STACKS.items() for grad in (False, True)[: 1 + trains]]
 ALSO_INFERENCE = "padded", "last_token", "twin_states", "batch_norm"
@@ -85,4 +86,20 @@ def test_one_compile_serves_other_sizes_and_masks():
             torch.testing.assert_close(
                 compiled(x, mask, *ws), pooled(x, mask, *ws), rtol=1e-4, atol=1e-4
             )
+    assert rebuilt.compiles == 1 and copies(reports)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_layer_that_resamples_fixes_no_size(grad):
+    def layer(x, w):
+        return x + F.avg_pool1d(F.interpolate(x, scale_factor=2.0).sin() * w[:, :1], 2).tanh()
+
+    def fn(x, *ws):
+        return through(layer, x, ws)
+
+    rebuilt, reports, ws = Rebuilt(dynamic=True, share_layers=True), NewReports(), weights(4, 8)
+    compiled = rebuilt(fn)
+    with torch.set_grad_enabled(grad):
+        for x in (tokens(2, 8, 10), tokens(3, 8, 13)):
+            torch.testing.assert_close(compiled(x, *ws), fn(x, *ws))
     assert rebuilt.compiles == 1 and copies(reports)
