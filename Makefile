@@ -59,10 +59,10 @@ lint: $(VENV)/.with-dev
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m bench $(ARGS)
 
-# Cold and warm compile time of a training step, beside Inductor's.
+# Cold and warm compile time, beside Inductor's.
 bench-compile: $(VENV)/.with-bench
-	$(BIN)/python -m bench --modes training --peers inductor eqsat --measure warm --compiles 3 \
-		--cases feature_towers split_norm_stack gpt2_small gpt2_small_sdpa $(ARGS)
+	$(BIN)/python -m bench --modes inference training --peers inductor eqsat --measure warm first \
+		--cases deep_llama deep_bert deep_gpt2 feature_towers split_norm_stack $(ARGS)
 
 docs/rules.md: $(VENV)/.with-base
 	$(BIN)/python -m eqsat_fx.cli.catalogue > $@.new
