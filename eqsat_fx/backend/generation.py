@@ -5,13 +5,16 @@ from typing import Any
 
 from torch import fx
 
-from eqsat_fx import internals
 from eqsat_fx.backend.replays import bodies
 from eqsat_fx.fx.values import tensors_in, value_of
 from eqsat_fx.internals import inductor
-from eqsat_fx.kernels.cpu import together
+from eqsat_fx.kernels.cpu import frames, together
 from eqsat_fx.kernels.cpu.native import buffers
+from eqsat_fx.sharing.calls import calls_in
 from eqsat_fx.warning import MOVED
+
+MANY_CALLS = 64
+"""Of our operators. From so many on, the graph's own block of frames adds too little to be seen."""
 
 
 def makes_large_buffers(graph: fx.Graph) -> bool:
@@ -21,6 +24,11 @@ def makes_large_buffers(graph: fx.Graph) -> bool:
     return is_large or any(map(makes_large_buffers, bodies(graph)))
 
 
+def _calls_of_ours(graph: fx.Graph) -> int:
+    own = sum(getattr(x.target, "namespace", None) == "eqsat" for x in graph.nodes)
+    return own + sum(1 + _calls_of_ours(x.body.graph) for x in calls_in(graph))
+
+
 class BeforeGeneration(inductor.SchedulerPass):
     """Large buffers come from our pool, and each kernel is built while the next are written.
 
@@ -28,16 +36,19 @@ class BeforeGeneration(inductor.SchedulerPass):
     """
 
     def __call__(self, nodes: list[Any]) -> list[Any]:
-        with suppress(*MOVED):  # the code is right without either
+        with suppress(*MOVED):  # the code is right without them
             graph, code = inductor.being_generated()
             if code and makes_large_buffers(graph):
                 code.header.writeline(f"from {buffers.__name__} import empty_strided_cpu")
-            if code and graph.find_nodes(op="call_function", target=internals.INVOKE):
+            if code and calls_in(graph):
                 threads = inductor.building_threads()
                 code.header.writeline(f"from {together.__name__} import Together")
                 code.header.writeline(f"async_compile = Together(async_compile, {threads})")
             elif code:
                 inductor.build_kernels_as_defined(code)
+            if code and _calls_of_ours(graph) >= MANY_CALLS:
+                code.header.writeline(f"from {frames.__name__} import in_own_block")
+                inductor.end_with(code, "call = in_own_block(call)")
         return nodes
 
     def uuid(self) -> str:

@@ -138,6 +138,17 @@ def being_generated() -> tuple[fx.Graph, Any]:
     return V.graph.graph, code if type(code) is PythonWrapperCodegen else None
 
 
+def end_with(code: Any, line: str) -> None:
+    """The line follows the definition of `call`, which is what runs the graph."""
+    stock = code.generate_end
+
+    def generate_end(result: Any) -> None:
+        stock(result)
+        result.writeline(line)
+
+    code.generate_end = generate_end
+
+
 def building_threads() -> int:
     from torch._inductor.async_compile import get_compile_threads
 
