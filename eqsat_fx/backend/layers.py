@@ -33,7 +33,7 @@ class Layers:
 
     def outline(self, graph: fx.Graph) -> bool:
         """Gives the module the calls that `graph`, which is or stands for its own, can make."""
-        from eqsat_fx.internals import inductor
+        from eqsat_fx.internals import inductor, regions
         from eqsat_fx.sharing.outlining import outlined
 
         if self.wanted is False or self._reason:
@@ -50,7 +50,9 @@ class Layers:
             self.flat, self.module.graph = self.module.graph, found
             if obstacle := inductor.obstacle_to_regions():
                 self.give_up(obstacle)
-            elif self.training:  # the user has marked no region, and could not heed this
+            elif self.training:
+                self.settings.enter_context(regions.tracing_schemas_once())
+                # The user has marked no region, and could not heed this.
                 self.settings.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "invoke_subgraph traced multiple backward")
         else:

@@ -8,6 +8,7 @@ import torch
 import torch._inductor.lowering
 from torch import nn
 
+from eqsat_fx.internals import INVOKE
 from eqsat_fx.sharing.calls import calls_in
 from eqsat_fx.sharing.periods import Stretch, stretches
 from tests.checking import NewReports
@@ -74,6 +75,26 @@ def test_the_search_sees_one_copy():
     few, many = (report_on(depth, 64, share_layers=True) for depth in (3, 30))
     inputs = 27 * 2
     assert many.enodes == few.enodes + inputs
+
+
+def test_torch_traces_a_body_no_more_often_for_more_copies(monkeypatch):
+    stock, counts = type(INVOKE).gen_schema, Counter()
+
+    def counted(*arguments):
+        counts[depth] += 1
+        return stock(*arguments)
+
+    monkeypatch.setattr(type(INVOKE), "gen_schema", counted)
+    for depth in (3, 6):
+        torch.compiler.reset()
+        args = [tokens(), *weights(depth)]
+        options = {"strict": True, "share_layers": True}
+        fn = torch.compile(lambda x, *ws: through(mlp, x, ws), backend="eqsat", options=options)
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            torch.testing.assert_close(
+                fn(*args), through(mlp, args[0], args[1:]), rtol=1e-4, atol=1e-4
+            )
+    assert counts[3] == counts[6] > 0
 
 
 def test_the_option_is_checked():

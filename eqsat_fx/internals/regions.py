@@ -1,0 +1,44 @@
+"""Has torch do once for a region's body what it would do again for each call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from torch._inductor import fx_utils
+
+from eqsat_fx.internals import INVOKE
+
+
+@contextmanager
+def tracing_schemas_once() -> Iterator[None]:
+    """In training, torch traces the body at each call, only to see that it writes to no operand.
+
+    The key is the one under which its functionalization keeps the same answer.
+    """
+    stock, known = INVOKE.gen_schema, {}
+
+    def gen_schema(body: Any, identifier: Any, *operands: Any) -> Any:
+        key = body, identifier, *map(type, operands)
+        if key not in known:
+            known[key] = stock(body, identifier, *operands)
+        return known[key]
+
+    with mock.patch.object(INVOKE, "gen_schema", gen_schema):
+        yield
+
+
+@contextmanager
+def keeping_examples() -> Iterator[None]:
+    """Inductor runs each call again for its examples if a pass has changed the body's results.
+
+    It takes even the very same tensors for changed ones. torch 2.11 does not look into bodies.
+    """
+    stock: Any = getattr(fx_utils, "_is_fake_tensor_same", None)
+
+    def is_same(new: Any, old: Any, *args: Any, **kwargs: Any) -> Any:
+        is_of_a_body = kwargs.get("node") is None
+        return (is_of_a_body and new is old) or stock(new, old, *args, **kwargs)
+
+    with mock.patch.object(fx_utils, "_is_fake_tensor_same", is_same, create=True):
+        yield
