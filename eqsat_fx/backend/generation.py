@@ -1,5 +1,6 @@
 """What we change in the Python that Inductor writes for a CPU graph, and in how it is built."""
 
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -26,7 +27,22 @@ def makes_large_buffers(graph: fx.Graph) -> bool:
 
 def _calls_of_ours(graph: fx.Graph) -> int:
     own = sum(getattr(x.target, "namespace", None) == "eqsat" for x in graph.nodes)
-    return own + sum(1 + _calls_of_ours(x.body.graph) for x in calls_in(graph))
+    called = Counter(x.body for x in calls_in(graph))
+    return own + sum(count * (1 + _calls_of_ours(body.graph)) for body, count in called.items())
+
+
+def _prepare(graph: fx.Graph, code: Any) -> None:
+    if makes_large_buffers(graph):
+        code.header.writeline(f"from {buffers.__name__} import empty_strided_cpu")
+    if calls_in(graph):
+        threads = inductor.building_threads()
+        code.header.writeline(f"from {together.__name__} import Together")
+        code.header.writeline(f"async_compile = Together(async_compile, {threads})")
+    else:
+        inductor.build_kernels_as_defined(code)
+    if _calls_of_ours(graph) >= MANY_CALLS:
+        code.header.writeline(f"from {frames.__name__} import in_own_block")
+        inductor.end_with(code, "call = in_own_block(call)")
 
 
 class BeforeGeneration(inductor.SchedulerPass):
@@ -38,17 +54,8 @@ class BeforeGeneration(inductor.SchedulerPass):
     def __call__(self, nodes: list[Any]) -> list[Any]:
         with suppress(*MOVED):  # the code is right without them
             graph, code = inductor.being_generated()
-            if code and makes_large_buffers(graph):
-                code.header.writeline(f"from {buffers.__name__} import empty_strided_cpu")
-            if code and calls_in(graph):
-                threads = inductor.building_threads()
-                code.header.writeline(f"from {together.__name__} import Together")
-                code.header.writeline(f"async_compile = Together(async_compile, {threads})")
-            elif code:
-                inductor.build_kernels_as_defined(code)
-            if code and _calls_of_ours(graph) >= MANY_CALLS:
-                code.header.writeline(f"from {frames.__name__} import in_own_block")
-                inductor.end_with(code, "call = in_own_block(call)")
+            if code:
+                _prepare(graph, code)
         return nodes
 
     def uuid(self) -> str:

@@ -29,6 +29,7 @@ from eqsat_fx.internals.inductor import (
     should_bundle_autograd_cache,
 )
 from eqsat_fx.internals.lowering import mended
+from eqsat_fx.internals.regions import keeping_examples
 from eqsat_fx.sharing.aliases import expose_aliases
 from eqsat_fx.sharing.backward import flat_on_failure
 from eqsat_fx.warning import MOVED
@@ -191,7 +192,8 @@ class Handover:
         keywords = {**given, "config_patches": patches, "decompositions": table}
         # The backward is lowered later, outside of `_compile`.
         lower = given.get("inner_compile") or inductor.lowering_compiler()
-        keywords["inner_compile"] = _collecting_seldom()(flat_on_failure(mended(lower)))
+        lower = flat_on_failure(mended(keeping_examples(lower)))
+        keywords["inner_compile"] = _collecting_seldom()(lower)
         inspect.signature(compile_fx).bind(None, None, **keywords)
         return partial(self._compile, partial(compile_fx, **keywords))
 

@@ -14,15 +14,13 @@ from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from eqsat_fx.internals.regions import keeping_examples
-
 _MANY = 1024
 
 
 def mended(lower: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(lower)
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _donating_to_outermost(), _offsetting_once(), _guessing_counts(), keeping_examples():
+        with _donating_to_outermost(), _offsetting_once(), _guessing_counts():
             return lower(*args, **kwargs)
 
     return run

@@ -1,10 +1,12 @@
 """Has torch do once for a region's body what it would do again for each call."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import wraps
 from typing import Any
 from unittest import mock
 
+from torch import fx
 from torch._inductor import fx_utils
 
 from eqsat_fx.internals import INVOKE
@@ -28,8 +30,18 @@ def tracing_schemas_once() -> Iterator[None]:
         yield
 
 
+def keeping_examples(lower: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(lower)
+    def run(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        has_calls = module.graph.find_nodes(op="call_function", target=INVOKE)
+        with _seeing_no_change() if has_calls else nullcontext():
+            return lower(module, *args, **kwargs)
+
+    return run
+
+
 @contextmanager
-def keeping_examples() -> Iterator[None]:
+def _seeing_no_change() -> Iterator[None]:
     """Inductor runs each call again for its examples if a pass has changed the body's results.
 
     It takes even the very same tensors for changed ones. torch 2.11 does not look into bodies.

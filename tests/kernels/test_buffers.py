@@ -1,7 +1,6 @@
 """The memory that is kept between calls."""
 
 import random
-import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,16 +8,11 @@ import torch
 
 import eqsat_fx
 from eqsat_fx.kernels.cpu.native import buffers
+from tests.kernels.paging import faults
 
 
 def filled(value, count=buffers.LEAST):
     return buffers.empty((count,), torch.int32).fill_(value)
-
-
-def faults(call):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    call()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 
 def test_buffers_in_use_never_overlap_whichever_thread_frees_them():

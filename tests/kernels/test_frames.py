@@ -1,19 +1,14 @@
 """A graph's calls map no memory for their frames, from whatever depth it is run."""
 
-import resource
-
 import torch
 from torch import nn
 
 from eqsat_fx.backend.generation import MANY_CALLS
+from tests.kernels.paging import faults
 
 
-def faults(call, depth):
-    if depth:
-        return faults(call, depth - 1)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    call()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+def faults_at(depth, call):
+    return faults_at(depth - 1, call) if depth else faults(call)
 
 
 @torch.no_grad()
@@ -24,5 +19,5 @@ def test_no_depth_makes_each_call_of_a_layer_fault():
     x = torch.randn(2, 4)
     torch.testing.assert_close(fast(x), model(x))
     # These frames fill more than one of CPython's blocks.
-    counts = [min(faults(lambda: fast(x), depth) for _ in range(3)) for depth in range(200)]
+    counts = [min(faults_at(depth, lambda: fast(x)) for _ in range(3)) for depth in range(200)]
     assert max(counts) < MANY_CALLS / 2

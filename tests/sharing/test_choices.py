@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch._inductor.lowering
 from torch import nn
+from torch._inductor.fx_utils import FakeTensorUpdater
 
 from eqsat_fx.internals import INVOKE
 from eqsat_fx.sharing.calls import calls_in
@@ -95,6 +96,28 @@ def test_torch_traces_a_body_no_more_often_for_more_copies(monkeypatch):
                 fn(*args), through(mlp, args[0], args[1:]), rtol=1e-4, atol=1e-4
             )
     assert counts[3] == counts[6] > 0
+
+
+@torch.no_grad()
+def test_inductor_runs_no_call_again_whose_body_has_kept_its_results(monkeypatch):
+    def update(*arguments):
+        before = counts["calls"]
+        updated = stock_update(*arguments)
+        counts["updates"] += 1
+        counts["again"] += counts["calls"] - before
+        return updated
+
+    def call(*arguments):
+        counts["calls"] += 1
+        return stock_call(*arguments)
+
+    counts, reports = Counter(), NewReports()
+    stock_update, stock_call = FakeTensorUpdater.incremental_update, type(INVOKE).__call__
+    monkeypatch.setattr(FakeTensorUpdater, "incremental_update", update)
+    monkeypatch.setattr(type(INVOKE), "__call__", call)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        assert differences(STACKS["hidden_states"][0], whole, False) == []
+    assert copies(reports) == [5] and counts["updates"] and not counts["again"]
 
 
 def test_the_option_is_checked():
