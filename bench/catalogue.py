@@ -69,6 +69,7 @@ GROUPS = {
     "applications": (applications.CASES, from_application),
     "published-unfused": (published.UNFUSED, from_model),
     "published-tuned": (published.TUNED, from_model),
+    "published-deep": (published.DEEP, from_model),
     "deep": (deep.CASES, from_model),
     "vision": (vision.CASES, from_application),
     "served": (in_use.SERVED, from_application),

@@ -31,5 +31,20 @@ def ms_marco_minilm():
     return model, text(4, 256), 6
 
 
+def default_smollm2():
+    """A Llama, in bfloat16."""
+    model = load("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM)
+    return model, text(1, 128, padded=False), 30
+
+
+def default_bert():
+    return load("google-bert/bert-base-uncased"), text(2, 128), 12
+
+
+def default_gpt2():
+    return load("openai-community/gpt2", hf.AutoModelForCausalLM), text(1, 128, padded=False), 12
+
+
 UNFUSED = {make.__name__: make for make in (all_mpnet_base_v2, bert_base, gpt2_small)}
 TUNED = {make.__name__: make for make in (gpt2_small_sdpa, ms_marco_minilm)}
+DEEP = {make.__name__: make for make in (default_smollm2, default_bert, default_gpt2)}
