@@ -119,6 +119,7 @@ class _Encoder:
         )
         is_trained = not inputs and getattr(value_of(node), "requires_grad", False)
         op.is_parameter = is_trained or node.op == "get_attr" or node in self.parameters
+        op.trace = trace if translated is None else None
         term = Term(op, inputs + before + (self.last_effect if ordered else []))
         encoded.terms[node] = egraph.add(term, node).having(Original)
         earlier = self.last_effect

@@ -1,5 +1,6 @@
 """The term that keeps a node of the program as it is."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,10 @@ from typing import ClassVar
 from torch import fx
 
 from eqsat_fx.rewrites.attention.partial import Partial
-from eqsat_fx.rewrites.terms.term import Facts, Operator, Term, Work
+from eqsat_fx.rewrites.terms.sizes import hint, shape_of
+from eqsat_fx.rewrites.terms.tensors import is_plain, tensors_in
+from eqsat_fx.rewrites.terms.term import Facts, Matmul, Operator, Term, Work
+from eqsat_fx.rewrites.tracing import Recorded, Trace
 
 
 @dataclass(eq=False)
@@ -25,6 +29,8 @@ class Original(Operator):
     """The value of a frozen input, or a tuple of those of the copies that it stands for."""
     is_parameter: bool = False
     """It belongs to the model, and not to the call."""
+    trace: Trace | None = None
+    """Its matmuls count even if it has no terms, as when it writes in place."""
 
     @property
     def name(self) -> str:
@@ -43,4 +49,13 @@ class Original(Operator):
     def work(self, term: Term) -> Work:
         if not self.node.op.startswith("call") or self.node.target is operator.getitem:
             return Work()
-        return Work(read=term.nbytes, written=term.nbytes, loops=bool(term.dtype))
+        matmuls = tuple(filter(None, map(_matmul, self.trace.calls if self.trace else ())))
+        return Work(matmuls, read=term.nbytes, written=term.nbytes, loops=bool(term.dtype))
+
+
+def _matmul(call: Recorded) -> Matmul | None:
+    name, given = call.target.overloadpacket.__name__, tensors_in(call.args)
+    if name not in ("mm", "addmm", "bmm", "baddbmm") or not all(map(is_plain, given)):
+        return None
+    *batch, m, k = map(hint, shape_of(given[-2]))
+    return Matmul(math.prod(batch), m, hint(shape_of(given[-1])[-1]), k)

@@ -1,6 +1,6 @@
 """Records the ATen operators behind a piece of PyTorch code, on fake tensors."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from typing import Any
 
@@ -25,8 +25,11 @@ _NOT_TENSOR_ARITHMETIC = {
 class Tracer:
     """Looks inside the nodes of one graph. Repeated layers are traced once."""
 
-    def __init__(self, fake_mode: internals.FakeTensorMode) -> None:
-        self.fake_mode = fake_mode
+    def __init__(
+        self, fake_mode: internals.FakeTensorMode, is_known: Callable[[object], bool] = is_plain
+    ) -> None:
+        """It runs a node only if each tensor that the node reads `is_known`."""
+        self.fake_mode, self._is_known = fake_mode, is_known
         self._traces: dict[Hashable, Trace | None] = {}
 
     def __call__(self, node: fx.Node) -> Trace | None:
@@ -37,7 +40,7 @@ class Tracer:
         ):
             args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
             return Trace(inputs, [Recorded(target, args, kwargs, value_of(node))], value_of(node))
-        known = all(is_plain(x) or isinstance(x, (*SYMBOLIC, int, float)) for x in inputs)
+        known = all(self._is_known(x) or isinstance(x, (*SYMBOLIC, int, float)) for x in inputs)
         if not (known and _only_runs_operators(node)) or "unbacked_bindings" in node.meta:
             return None
         places = {x: (i, _describe(value_of(x))) for i, x in enumerate(node.all_input_nodes)}

@@ -47,7 +47,7 @@ HARMLESS_CALLS = (torch._check, torch._assert, torch._C._log_api_usage_once)
 """Calls in Dynamo's graphs that return nothing, yet change no mode."""
 TENSOR_FUNCTION_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "_operator"),
-    *("torch._C._nn", "torch._C._linalg", "torch._C._special"),
+    *("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
 )
 """Modules whose functions do nothing but call ATen operators."""
 

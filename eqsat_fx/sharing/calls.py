@@ -14,7 +14,7 @@ from eqsat_fx import internals
 from eqsat_fx.fx.emit import EMITTED, ZONE
 from eqsat_fx.fx.values import attribute, evaluate, is_outermost, value_key, value_of
 from eqsat_fx.rewrites.terms.sizes import Size, normal
-from eqsat_fx.rewrites.terms.tensors import SYMBOLIC
+from eqsat_fx.rewrites.terms.tensors import SYMBOLIC, tensors_in
 from eqsat_fx.rewrites.tracing import kernels_for
 from eqsat_fx.sharing.sizes import is_arithmetic, symbols_of
 
@@ -66,9 +66,13 @@ def finish_bodies(graph: fx.Graph) -> None:
 
 
 def recompute_flags(body: fx.Graph) -> None:
-    """For a joint graph. Its backward can be given no condition or float that its forward found."""
+    """For a joint graph. Its backward can be given no condition or float that its forward found.
+
+    Nor can it be given a view that is flagged as conjugated or negated.
+    """
     for node in body.nodes:
-        if is_arithmetic(node) and not isinstance(value_of(node), torch.SymInt):
+        is_flagged = any(x.is_conj() or x.is_neg() for x in tensors_in(value_of(node)))
+        if is_flagged or (is_arithmetic(node) and not isinstance(value_of(node), torch.SymInt)):
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 

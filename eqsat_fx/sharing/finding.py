@@ -49,12 +49,28 @@ def repeats(steps: Sequence[fx.Node]) -> list[Stretch]:
     return stretches(tokens, LEAST_COPIES)
 
 
+def _is_view(node: fx.Node) -> bool:
+    given = storages([value_of(x) for x in node.all_input_nodes])
+    return not set(given).isdisjoint(storages(value_of(node)))
+
+
+def _is_dense(value: object) -> bool:
+    """Complex numbers too, as in a rotary embedding. The rules leave them as they are."""
+    if isinstance(value, torch.Tensor) and value.is_complex() and not value.is_conj():
+        value = torch.view_as_real(value.detach())
+    return is_plain(value)
+
+
 class Finder:
     def __init__(
-        self, graph: fx.Graph, symbols: Mapping[Size, fx.Node], tracer: Tracer, training: bool
+        self,
+        graph: fx.Graph,
+        symbols: Mapping[Size, fx.Node],
+        mode: internals.FakeTensorMode,
+        training: bool,
     ) -> None:
         self.graph, self.symbols, self.training = graph, symbols, training
-        self.trace = cache(tracer)
+        self.trace = cache(Tracer(mode, _is_dense))
         self.steps = steps_of(graph)
         self.position = {node: i for i, node in enumerate(graph.nodes)}
         self.modes = modes_before(graph)
@@ -135,7 +151,8 @@ class Finder:
     def _hoisted(self, rows: list[list[fx.Node]]) -> set[int]:
         """The places of the steps that each copy takes alone on data of its own.
 
-        They differ in a number, as `x[t]` does, or the rules may batch them, as `x[t] @ w`.
+        They differ in a number, as `x[t]` does, or the rules may batch them, as `x[t] @ w`. Or
+        they only pass on a view, which no call could return.
         """
         place = {node: i for row in rows for i, node in enumerate(row)}
         found: set[int] = set()
@@ -147,7 +164,8 @@ class Finder:
             single = [x for x, count in Counter(read).items() if count == 1]
             is_data = len(single) >= len(rows) and all(x.op.startswith("call") for x in single)
             can_stay = all(map(self._can_stay, column, (row[0] for row in rows)))
-            if (len(spellings) > 1 or is_data) and can_stay:
+            is_passed_on = all(place.keys().isdisjoint(x.users) and _is_view(x) for x in column)
+            if (len(spellings) > 1 or is_data or is_passed_on) and can_stay:
                 found.add(i)
         return found
 
@@ -185,7 +203,7 @@ class Finder:
         given, results = [value_of(x) for x in part.operands], [value_of(x) for x in part.results]
         if unknown := next((x for x in part.nodes if not self._is_known(x)), None):
             return f"a layer calls {operator_name(unknown)}"
-        if not all(is_plain(x) or isinstance(x, torch.SymInt) for x in given):
+        if not all(_is_dense(x) or isinstance(x, torch.SymInt) for x in given):
             return "a layer reads a value that is neither a plain tensor nor a size"
         made = storages(results)
         is_fresh = len(set(made) - set(storages(given))) == len(made)
@@ -224,6 +242,6 @@ class Finder:
             return False
         is_operator = isinstance(target, internals.OpOverloadPacket)
         is_traced = trace is not None or is_operator or not has_effect(node, None)
-        return (
-            is_traced and all(map(is_plain, tensors_in(value))) and not reads_storage(node, trace)
-        )
+        # The pairs that it reads are the same wherever its operand lies.
+        is_placed = reads_storage(node, trace) and operator_name(node) != "view_as_complex"
+        return is_traced and all(map(_is_dense, tensors_in(value))) and not is_placed

@@ -18,6 +18,7 @@ from eqsat_fx.sharing.faking import faking
 from eqsat_fx.sharing.finding import Copy, Finder, repeats, steps_of
 from eqsat_fx.sharing.floats import fix_floats, guard
 from eqsat_fx.sharing.sizes import drop_unread, loosened
+from eqsat_fx.sharing.ties import tie_sizes
 
 LEAST_SAVED = 100
 """Nodes. Fewer are compiled in less time than sharing them takes."""
@@ -42,10 +43,11 @@ def outlined(
                 raise Unshared("a region has options or regions of its own")
             with mode:
                 _open(calls_in(graph))
+            tie_sizes(graph, least)
             floats, symbols = fix_floats(graph), loosened(graph)
             if sum(x.repeated for x in repeats(steps_of(graph))) < least:
                 return None
-            finder = Finder(graph, symbols, Tracer(mode), training)
+            finder = Finder(graph, symbols, mode, training)
             runs = finder.runs()
         except (UnknownModeError, Unshared) as reason:
             return str(reason)

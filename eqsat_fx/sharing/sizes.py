@@ -36,7 +36,8 @@ def loosened(graph: fx.Graph, hidden: Collection[fx.Node] = ()) -> dict[Size, fx
     symbols: dict[Size, fx.Node] = {}
     for node in filter(is_scalar, inputs):
         if _is_symbol(value_of(node)):
-            symbols.setdefault(normal(value_of(node)), node)
+            if (known := symbols.setdefault(normal(value_of(node)), node)) is not node:
+                node.replace_all_uses_with(known)
     first = inputs[-1].next if inputs else None
     for node in list(graph.nodes):
         value = value_of(node)

@@ -308,6 +308,46 @@ def transposed_state():
 
 
 @stack(DEPTH)
+def inputs_passed_on():
+    """As a sliding-window cache does with its size."""
+
+    def fn(x, *state):
+        kept = []
+        for w, size in zip(state[:DEPTH], state[DEPTH:], strict=True):
+            h = (x @ w).tanh()
+            kept.append(size.to(x.device))
+            x = mlp(x + h, w)
+        return x, *kept
+
+    return fn, [tokens(), *weights(), *(torch.tensor([n]) for n in range(DEPTH))]
+
+
+@stack(DEPTH)
+def complex_rotation():
+    def layer(x, w, turns):
+        pairs = torch.view_as_complex((x @ w).unflatten(-1, (-1, 2)))
+        return mlp(x + torch.view_as_real(pairs * turns).flatten(2), w)
+
+    def fn(x, angles, *ws):
+        return through(layer, x, ws, torch.polar(torch.ones_like(angles), angles))
+
+    return fn, [tokens(), torch.randn(24, WIDTH // 2), *weights()]
+
+
+@stack(DEPTH)
+def fourier_filters():
+    def layer(x, pair):
+        w, gains = pair
+        return mlp(x + torch.fft.irfft(torch.fft.rfft(x) * torch.view_as_complex(gains)), w)
+
+    def fn(x, *ws):
+        return through(layer, x, zip(ws[:DEPTH], ws[DEPTH:], strict=True))
+
+    gains = [torch.randn(WIDTH // 2 + 1, 2) / 4 for _ in range(DEPTH)]
+    return fn, [tokens(), *weights(), *(x.requires_grad_() for x in gains)]
+
+
+@stack(DEPTH)
 def checkpointed():
     def fn(x, *ws):
         keep = causal(x)
