@@ -75,7 +75,7 @@ def _only_runs_operators(node: fx.Node) -> bool:
         on_tensor = isinstance(receiver, fx.Node) and isinstance(value_of(receiver), torch.Tensor)
         return on_tensor and target not in _NOT_TENSOR_ARITHMETIC
     if target is getattr:
-        return node.args[1] in ("T", "mT", "H", "mH")
+        return node.args[1] in ("T", "mT", "H", "mH", "real", "imag")
     if isinstance(target, internals.OpOverload | internals.OpOverloadPacket):
         return str(target).startswith("aten.")
     in_torch = getattr(target, "__module__", None) in internals.TENSOR_FUNCTION_MODULES

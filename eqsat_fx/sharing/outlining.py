@@ -9,9 +9,11 @@ from torch import fx
 from eqsat_fx import internals
 from eqsat_fx.fx.effects import writes
 from eqsat_fx.fx.emit import INHERITED
+from eqsat_fx.fx.in_place import make_pure
 from eqsat_fx.fx.regions import UnknownModeError, modes_before
 from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import value_of
+from eqsat_fx.rewrites import setting
 from eqsat_fx.rewrites.terms.tensors import storages, tensors_in
 from eqsat_fx.sharing.calls import Call, Mark, Unshared, add_call, attached, calls_in, inline, mark
 from eqsat_fx.sharing.faking import faking
@@ -47,6 +49,7 @@ def outlined(
             floats, symbols = fix_floats(graph), loosened(graph)
             if sum(x.repeated for x in repeats(steps_of(graph))) < least:
                 return None
+            _make_pure(graph, Tracer(mode))
             finder = Finder(graph, symbols, mode, training)
             runs = finder.runs()
         except (UnknownModeError, Unshared) as reason:
@@ -81,6 +84,15 @@ def open_unseen_writers(graph: fx.Graph) -> None:
         writers = [x for x in regions if is_writer(x.body)]
         with mode:
             _open(writers)
+
+
+def _make_pure(graph: fx.Graph, tracer: Tracer) -> None:
+    """After `x += f(x)` a layer would give back its operand, which no call can."""
+    steps, modes = steps_of(graph), modes_before(graph)
+    if any(map(internals.was_written, tensors_in([value_of(x) for x in steps]))):
+        outside = next(iter(modes.values()))
+        with setting.applied(setting.Setting(tracer.fake_mode.shape_env)):
+            make_pure(graph, {x: tracer(x) for x in steps if modes[x] == outside}, tracer)
 
 
 def _size(region: Call) -> int:

@@ -307,6 +307,43 @@ def transposed_state():
     return fn, [tokens(2, WIDTH), *weights()]
 
 
+@stack(DEPTH - 1)
+def loss_added_in_place():
+    def fn(x, *ws):
+        total = 0
+        for w in ws:
+            x = mlp(x, w)
+            total += x.square().mean()
+        return x, total
+
+    return fn, [tokens(), *weights()]
+
+
+@stack(DEPTH, trains=False)
+def residual_added_in_place():
+    def fn(x, *ws):
+        x = x.cos()
+        for w in ws:
+            x += F.gelu(F.layer_norm(x, x.shape[-1:]) @ w).relu_() @ w.t()
+        return x
+
+    return fn, [tokens(), *weights()]
+
+
+@stack(trains=False)
+def residual_added_under_a_view():
+    """The view that is taken first sees each later sum."""
+
+    def fn(x, *ws):
+        x = x.cos()
+        first = x[:, 0]
+        for w in ws:
+            x += F.gelu(F.layer_norm(x, x.shape[-1:]) @ w) @ w.t()
+        return x.sin(), first * 2
+
+    return fn, [tokens(), *weights()]
+
+
 @stack(DEPTH)
 def inputs_passed_on():
     """As a sliding-window cache does with its size."""
@@ -338,7 +375,12 @@ def complex_rotation():
 def fourier_filters():
     def layer(x, pair):
         w, gains = pair
-        return mlp(x + torch.fft.irfft(torch.fft.rfft(x) * torch.view_as_complex(gains)), w)
+        return mlp(
+            x
+            + torch.fft.irfft(torch.fft.rfft(x) * torch.view_as_complex(gains))
+            + torch.fft.fft2(x).imag / 32,
+            w,
+        )
 
     def fn(x, *ws):
         return through(layer, x, zip(ws[:DEPTH], ws[DEPTH:], strict=True))
