@@ -103,19 +103,20 @@ class Compilation:
         has_values = self.is_dynamos or self._is_exported
         if has_values and graph.owning_module is self.module and self.layers.flat is None:
             with internals.autocast_as(self.autocast):
-                self._open_writers(graph)
+                self._open_regions(graph)
                 if is_wanted:
                     self._through_checkpoints()
                 if not self.training:
                     self._outline(checkpoints.opened(self.module.graph))
+                self.layers.hand_over()
 
-    def _open_writers(self, graph: fx.Graph) -> None:
+    def _open_regions(self, graph: fx.Graph) -> None:
         from eqsat_fx.sharing.calls import calls_in
 
         if calls_in(graph):
-            from eqsat_fx.sharing.outlining import open_unseen_writers
+            from eqsat_fx.sharing.outlining import open_miscompiled
 
-            open_unseen_writers(graph)
+            open_miscompiled(graph)
 
     def _outline(self, graph: fx.Graph) -> bool:
         try:

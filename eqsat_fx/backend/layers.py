@@ -52,12 +52,21 @@ class Layers:
                 self.give_up(obstacle)
             elif self.training:
                 self.settings.enter_context(regions.tracing_schemas_once())
+                self.settings.enter_context(regions.backward_without_autocast())
                 # The user has marked no region, and could not heed this.
                 self.settings.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "invoke_subgraph traced multiple backward")
         else:
             self._reason = found
         return self.flat is not None
+
+    def hand_over(self) -> None:
+        """Readies the calls for AOTAutograd."""
+        if self.flat is not None:
+            from eqsat_fx.sharing.modes import move_autocast_inside
+
+            move_autocast_inside(self.module.graph)
+            self.module.recompile()
 
     def give_up(self, reason: str) -> None:
         assert self.flat is not None

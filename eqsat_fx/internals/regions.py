@@ -1,4 +1,4 @@
-"""Has torch do once for a region's body what it would do again for each call."""
+"""Has torch do no more to a region's body than it must: nothing again for each call."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -7,9 +7,10 @@ from typing import Any
 from unittest import mock
 
 from torch import fx
+from torch._higher_order_ops.invoke_subgraph import InvokeSubgraphAutogradOp
 from torch._inductor import fx_utils
 
-from eqsat_fx.internals import INVOKE
+from eqsat_fx.internals import INVOKE, autocast_as
 
 
 @contextmanager
@@ -27,6 +28,19 @@ def tracing_schemas_once() -> Iterator[None]:
         return known[key]
 
     with mock.patch.object(INVOKE, "gen_schema", gen_schema):
+        yield
+
+
+@contextmanager
+def backward_without_autocast() -> Iterator[None]:
+    """A region's backward runs a trace of both passes again, which has its casts already."""
+    stock = InvokeSubgraphAutogradOp.backward
+
+    def backward(*args: Any) -> Any:
+        with autocast_as({}):
+            return stock(*args)
+
+    with mock.patch.object(InvokeSubgraphAutogradOp, "backward", staticmethod(backward)):
         yield
 
 

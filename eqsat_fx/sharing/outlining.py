@@ -67,8 +67,11 @@ def outlined(
     return graph
 
 
-def open_unseen_writers(graph: fx.Graph) -> None:
-    """torch drops a region's write that leaves the version as it was, as batch norm's does."""
+def open_miscompiled(graph: fx.Graph) -> None:
+    """torch drops a region's write that leaves the version as it was, as batch norm's does.
+
+    Under autocast it gives a region other dtypes than eager, as `modes` tells.
+    """
     if not (regions := calls_in(graph)):
         return
     with faking(graph, gradients=torch.is_grad_enabled(), is_lowered=False) as mode:
@@ -81,9 +84,12 @@ def open_unseen_writers(graph: fx.Graph) -> None:
             unseen = [x for x in tensors_in(list(written)) if not internals.was_written(x)]
             return not given.isdisjoint(storages(unseen))
 
-        writers = [x for x in regions if is_writer(x.body)]
+        casts = internals.autocasting() or graph.find_nodes(
+            op="call_function", target=internals.ENTER_AUTOCAST
+        )
+        wrong = [x for x in regions if casts or is_writer(x.body)]
         with mode:
-            _open(writers)
+            _open(wrong)
 
 
 def _make_pure(graph: fx.Graph, tracer: Tracer) -> None:

@@ -3,6 +3,7 @@
 A size that one layer reads and a later one uses would otherwise tie the two together.
 """
 
+import operator
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial, reduce
 from typing import Any
@@ -88,6 +89,7 @@ def _reads_sizes(node: fx.Node) -> bool:
     value = value_of(node)
     sizes = value if isinstance(value, tuple | list) and value else [value]
     is_read = sizes is value or not all(map(is_scalar, node.all_input_nodes))
+    is_read |= node.target is operator.getitem
     is_read &= node.op.startswith("call") and "unbacked_bindings" not in node.meta
     return is_read and all(isinstance(x, int | torch.SymInt) for x in sizes)
 

@@ -61,11 +61,12 @@ def test_stacks_of_one_layer(rng):
 
 
 @pytest.mark.long
-def test_a_stack_in_which_the_sizes_of_a_split_become_numbers():
-    rng = random.Random(142)
+@pytest.mark.parametrize(("seed", "call"), [(142, ".chunk("), (780151, ".split(")])
+def test_a_stack_in_which_the_sizes_of_a_split_become_numbers(seed, call):
+    rng = random.Random(seed)
     rng.random(), rng.random(), rng.random()  # as the fuzzer does, to choose a route
     case = Case.drawn(rng, COMPILED_ROUTES, draw=stacked.draw)
-    assert case.route == "dynamic" and ".chunk(" in str(case)
+    assert case.route == "dynamic" and call in str(case)
     assert_equals_eager(case)
 
 
