@@ -114,7 +114,7 @@ class Compilation:
         from eqsat_fx.sharing.calls import calls_in
 
         if calls_in(graph):
-            from eqsat_fx.sharing.outlining import open_miscompiled
+            from eqsat_fx.sharing.opening import open_miscompiled
 
             open_miscompiled(graph)
 

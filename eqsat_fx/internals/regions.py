@@ -1,4 +1,4 @@
-"""Has torch do no more to a region's body than it must: nothing again for each call."""
+"""What torch does to a region's body, where that is wrong or is done again for each call."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -6,11 +6,24 @@ from functools import wraps
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import fx
+from torch._higher_order_ops.effects import has_effects
 from torch._higher_order_ops.invoke_subgraph import InvokeSubgraphAutogradOp
 from torch._inductor import fx_utils
 
-from eqsat_fx.internals import INVOKE, autocast_as
+from eqsat_fx.internals import INVOKE, OpOverloadPacket, autocast_as
+
+
+def takes_token(target: object) -> bool:
+    """True for an operator that torch orders by a token, as it does linear algebra's checks.
+
+    After its first call, a region that holds one gives results that pass no gradient back.
+    """
+    if isinstance(target, OpOverloadPacket):
+        return any(takes_token(getattr(target, name)) for name in target.overloads())
+    # Our traces keep the inverse whole, and so do not show its check.
+    return target is torch.ops.aten.linalg_inv.default or has_effects(target)
 
 
 @contextmanager

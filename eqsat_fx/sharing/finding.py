@@ -19,8 +19,10 @@ from eqsat_fx.fx.effects import has_effect, reads_storage, writes
 from eqsat_fx.fx.regions import modes_before
 from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import value_of
+from eqsat_fx.internals.regions import takes_token
 from eqsat_fx.rewrites.terms.sizes import Size
 from eqsat_fx.rewrites.terms.tensors import is_plain, storages, tensors_in
+from eqsat_fx.rewrites.tracing import Trace
 from eqsat_fx.sharing.calls import Part, described
 from eqsat_fx.sharing.periods import Stretch, stretches
 from eqsat_fx.sharing.sizes import is_arithmetic, is_scalar
@@ -47,6 +49,10 @@ def repeats(steps: Sequence[fx.Node]) -> list[Stretch]:
     """Numbers among the arguments do not count yet: a recurrence reads `x[t]`."""
     tokens = [(x.op, x.target, described(value_of(x)), "recompute" in x.meta) for x in steps]
     return stretches(tokens, LEAST_COPIES)
+
+
+def needs_token(node: fx.Node, trace: Trace | None) -> bool:
+    return any(takes_token(x.target) for x in (node, *(trace.calls if trace else ())))
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -238,7 +244,7 @@ class Finder:
         if target in (internals.ENTER_AUTOCAST, internals.EXIT_AUTOCAST, *internals.HARMLESS_CALLS):
             return True
         trace = self.trace(node)
-        if value is None and not (trace and writes(node, trace)):
+        if needs_token(node, trace) or (value is None and not (trace and writes(node, trace))):
             return False
         is_operator = isinstance(target, internals.OpOverloadPacket)
         is_traced = trace is not None or is_operator or not has_effect(node, None)

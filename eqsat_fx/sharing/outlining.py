@@ -1,24 +1,22 @@
 """Turns the copies of each layer into calls of one body, before AOTAutograd traces them."""
 
 from collections.abc import Hashable, Sequence
-from functools import cache
 
-import torch
 from torch import fx
 
 from eqsat_fx import internals
-from eqsat_fx.fx.effects import writes
 from eqsat_fx.fx.emit import INHERITED
 from eqsat_fx.fx.in_place import make_pure
 from eqsat_fx.fx.regions import UnknownModeError, modes_before
 from eqsat_fx.fx.tracing import Tracer
 from eqsat_fx.fx.values import value_of
 from eqsat_fx.rewrites import setting
-from eqsat_fx.rewrites.terms.tensors import storages, tensors_in
-from eqsat_fx.sharing.calls import Call, Mark, Unshared, add_call, attached, calls_in, inline, mark
+from eqsat_fx.rewrites.terms.tensors import tensors_in
+from eqsat_fx.sharing.calls import Call, Mark, Unshared, add_call, attached, calls_in, mark
 from eqsat_fx.sharing.faking import faking
 from eqsat_fx.sharing.finding import Copy, Finder, repeats, steps_of
 from eqsat_fx.sharing.floats import fix_floats, guard
+from eqsat_fx.sharing.opening import open_all
 from eqsat_fx.sharing.sizes import drop_unread, loosened
 from eqsat_fx.sharing.ties import tie_sizes
 
@@ -44,7 +42,7 @@ def outlined(
             if any(map(_is_special, regions)):
                 raise Unshared("a region has options or regions of its own")
             with mode:
-                _open(calls_in(graph))
+                open_all(calls_in(graph))
             tie_sizes(graph, least)
             floats, symbols = fix_floats(graph), loosened(graph)
             if sum(x.repeated for x in repeats(steps_of(graph))) < least:
@@ -67,31 +65,6 @@ def outlined(
     return graph
 
 
-def open_miscompiled(graph: fx.Graph) -> None:
-    """torch drops a region's write that leaves the version as it was, as batch norm's does.
-
-    Under autocast it gives a region other dtypes than eager, as `modes` tells.
-    """
-    if not (regions := calls_in(graph)):
-        return
-    with faking(graph, gradients=torch.is_grad_enabled(), is_lowered=False) as mode:
-        trace = Tracer(mode)
-
-        @cache
-        def is_writer(body: fx.GraphModule) -> bool:
-            given = set(storages([value_of(x) for x in body.graph.find_nodes(op="placeholder")]))
-            written = (value_of(y) for x in steps_of(body.graph) for y in writes(x, trace(x)))
-            unseen = [x for x in tensors_in(list(written)) if not internals.was_written(x)]
-            return not given.isdisjoint(storages(unseen))
-
-        casts = internals.autocasting() or graph.find_nodes(
-            op="call_function", target=internals.ENTER_AUTOCAST
-        )
-        wrong = [x for x in regions if casts or is_writer(x.body)]
-        with mode:
-            _open(wrong)
-
-
 def _make_pure(graph: fx.Graph, tracer: Tracer) -> None:
     """After `x += f(x)` a layer would give back its operand, which no call can."""
     steps, modes = steps_of(graph), modes_before(graph)
@@ -108,13 +81,6 @@ def _size(region: Call) -> int:
 def _is_special(region: Call) -> bool:
     has_options = "nested_region_config" in region.node.meta.get("custom", {})
     return has_options or bool(region.body.graph.find_nodes(op="get_attr"))
-
-
-def _open(regions: Sequence[Call]) -> None:
-    modes = modes_before(regions[0].node.graph) if regions else {}
-    for region in regions:
-        with modes[region.node].entered():
-            inline(region)
 
 
 def _replace(module: fx.GraphModule, graph: fx.Graph, runs: Sequence[Sequence[Copy]]) -> None:

@@ -344,6 +344,27 @@ def residual_added_under_a_view():
     return fn, [tokens(), *weights()]
 
 
+def solving(solve, wrap=lambda layer: layer):
+    """Each raises for a singular matrix, and torch keeps such checks in order."""
+    layer = wrap(lambda x, w: x + (x @ solve(w.tanh() / 64 + torch.ones_like(w[0]).diag())).sin())
+    return lambda x, *ws: through(layer, x, ws), [tokens(), *weights()]
+
+
+@stack()
+def inverses():
+    return solving(torch.linalg.inv)
+
+
+@stack()
+def factors():
+    return solving(lambda a: torch.linalg.cholesky(a @ a.T))
+
+
+@stack()
+def solutions_in_a_marked_region():
+    return solving(lambda a: torch.linalg.solve(a, a.sin()), torch.compiler.nested_compile_region)
+
+
 @stack(DEPTH)
 def inputs_passed_on():
     """As a sliding-window cache does with its size."""
