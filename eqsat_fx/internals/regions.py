@@ -22,8 +22,10 @@ def takes_token(target: object) -> bool:
     """
     if isinstance(target, OpOverloadPacket):
         return any(takes_token(getattr(target, name)) for name in target.overloads())
-    # Our traces keep the inverse whole, and so do not show its check.
-    return target is torch.ops.aten.linalg_inv.default or has_effects(target)
+    # A trace may keep the inverse whole, and torch 2.11 does not list the check.
+    aten = torch.ops.aten
+    checks = aten.linalg_inv.default, aten._linalg_check_errors.default
+    return target in checks or has_effects(target)
 
 
 @contextmanager
